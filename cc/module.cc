@@ -54,7 +54,9 @@ NB_MODULE(_jax_ops, module) {
   module.attr("max_group_rank") = kMaxGroupRank;
   module.attr("matmul_tile_columns") = matmul::kTileColumns;
   module.def("matmul_splits", matmul::splits, "gpu"_a, "groups"_a, "rows"_a, "columns"_a,
-             "row_bytes"_a);
+             "row_bytes"_a, "k"_a);
+  module.def("matmul_list_bytes", matmul::list_bytes, "groups"_a, "rows"_a, "splits"_a, "k"_a,
+             "accumulator_bytes"_a, "operand_bytes"_a);
   module.def("norm_workspace_bytes", norm::workspace_bytes, "gpu"_a, "groups"_a, "rows"_a,
              "width"_a, "accumulator_bytes"_a, "parameter_gradients"_a);
 }

@@ -2,20 +2,27 @@
 
 from jax_ops import reference
 from jax_ops._src.core.native import extension as _extension
+from jax_ops._src.loss.api import linear_cross_entropy
+from jax_ops._src.loss.arguments import TokenStats
 from jax_ops._src.matmul.api import matmul_layer_norm, matmul_reduce, matmul_softmax
 from jax_ops._src.norm.api import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 from jax_ops._src.norm.arguments import Stats
+from jax_ops._src.search.api import matmul_top_k, nearest_neighbors
 
 __version__: str = _extension.version
 
 __all__ = [
     "Stats",
+    "TokenStats",
     "add_layer_norm",
     "add_rms_norm",
     "layer_norm",
+    "linear_cross_entropy",
     "matmul_layer_norm",
     "matmul_reduce",
     "matmul_softmax",
+    "matmul_top_k",
+    "nearest_neighbors",
     "reference",
     "rms_norm",
 ]

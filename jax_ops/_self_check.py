@@ -24,11 +24,20 @@ _EXAMPLES: dict[str, tuple[Shapes, dict[str, Any]]] = {
     "matmul_reduce": (_FACTORS, {"op": ("max", "logsumexp"), "precision": "highest"}),
     "matmul_softmax": (_FACTORS, {"scale": 0.1, "precision": "highest"}),
     "matmul_layer_norm": (_FACTORS, {"precision": "highest"}),
+    "matmul_top_k": (_FACTORS, {"k": 5, "precision": "highest"}),
+    "nearest_neighbors": ([(33, 40), (770, 40)], {"k": 5}),
+    "linear_cross_entropy": (
+        _FACTORS,
+        {"labels": np.arange(33), "reduction": "mean", "precision": "highest"},
+    ),
 }
 
 
 def _value_and_gradients(function: Callable[..., Any], *arrays: jax.Array) -> Any:
-    value, pullback = jax.vjp(function, *arrays)
+    def floats(*arrays: jax.Array) -> list[jax.Array]:
+        return [leaf.astype(jnp.float32) for leaf in jax.tree.leaves(function(*arrays))]
+
+    value, pullback = jax.vjp(floats, *arrays)
     waves = jax.tree.map(
         lambda v: jnp.cos(jnp.arange(v.size, dtype=v.dtype)).reshape(v.shape), value
     )

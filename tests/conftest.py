@@ -1,4 +1,5 @@
 import os
+from collections import defaultdict
 
 # Several workers share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -9,11 +10,12 @@ import jax
 import pytest
 
 from tests.emulator import profiles
-from tests.support import EMULATED
 
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_numpy_rank_promotion", "raise")
+
+from tests.support import EMULATED  # noqa: E402  It starts JAX's back end.
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=40
@@ -28,6 +30,29 @@ def pytest_addoption(parser):
         default="hopper",
         help="the device that an emulator build pretends to be",
     )
+    parser.addoption(
+        "--every-combination",
+        action="store_true",
+        help="run each variant of a contract test on every operation, not on one in four",
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    """Each operation meets every contract test, and the operations share out its variants."""
+    if config.getoption("every_combination"):
+        return
+    variants = defaultdict(lambda: defaultdict(list))
+    for item in items:
+        if item.path.parent.name == "contract" and "op" in item.fixturenames:
+            variants[item.function][item.callspec.params["op"].name].append(item)
+    dropped = {
+        item
+        for by_operation in variants.values()
+        for turn, own in enumerate(by_operation.values())
+        for number, item in enumerate(own)
+        if (number + turn) % min(len(own), 4)
+    }
+    items[:] = [item for item in items if item not in dropped]
 
 
 def pytest_report_header(config):

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 EMULATED = _jax_ops.gpu_vendor == "emulator"
+HAS_GPU_KERNELS = EMULATED or jax.devices()[0].platform != "cpu"
 
 F16, BF16, F32, F64 = FLOATS = tuple(map(jnp.dtype, ("float16", "bfloat16", "float32", "float64")))
 TOLERANCE = {F16: 1e-3, BF16: 6e-3, F32: 1e-5, F64: 1e-12}

@@ -11,11 +11,11 @@ namespace jax_ops {
 // What a kernel leaves for each part of a row. jax_ops/_src/core/reductions.py merges the parts.
 // clang-format off
 enum Field : int {
-  kSum, kSquares, kCount, kMean, kDeviations, kProd, kLevel, kExponentials,
+  kSum, kSquares, kCount, kMean, kDeviations, kProd, kLevel, kExponentials, kDepths,
   kMax, kMin, kAbsMax, kArgMax, kArgMin, kAbsArgMax, kFields
 };
 constexpr const char* kFieldNames[kFields] = {
-  "sum", "squares", "count", "mean", "deviations", "prod", "level", "exponentials",
+  "sum", "squares", "count", "mean", "deviations", "prod", "level", "exponentials", "depths",
   "max", "min", "abs_max", "argmax", "argmin", "abs_argmax"
 };
 // clang-format on
@@ -71,6 +71,7 @@ struct RowReducer {
   using V = typename Math::Value;
   V sum, squares, count, mean, deviations, prod;
   LogSumExp<Math> exponentials;
+  V depths;  // The sum of exp(x - level) * (level - x), for an entropy.
   Extreme<Math> max, negated_min, abs_max;
 
   JAX_OPS_SHARED static RowReducer identity() {
@@ -125,7 +126,12 @@ struct RowReducer {
     if (wanted & bit(kLevel)) {
       V largest = lowest;
       each([&](int, V x) { largest = x > largest ? x : largest; });
+      const LogSumExp<Math> before = exponentials;
       exponentials.make_room(largest);
+      if (wanted & bit(kDepths)) {
+        depths =
+            at_own_level(before, depths) + total([&](V x) { return at_own_level({x, one}, V{}); });
+      }
       exponentials.sum += total([&](V x) { return Math::exp(x - exponentials.level); });
     }
   }
@@ -133,7 +139,9 @@ struct RowReducer {
   JAX_OPS_SHARED void merge(const RowReducer& other) {
     merge_moments(other.count, other.mean, other.deviations);
     sum += other.sum, squares += other.squares, count += other.count, prod *= other.prod;
+    const LogSumExp<Math> before = exponentials;
     exponentials.merge(other.exponentials);
+    depths = at_own_level(before, depths) + at_own_level(other.exponentials, other.depths);
     max.merge(other.max), negated_min.merge(other.negated_min), abs_max.merge(other.abs_max);
   }
 
@@ -143,11 +151,18 @@ struct RowReducer {
     store(kSum, sum), store(kSquares, squares), store(kCount, count), store(kProd, prod);
     store(kMean, mean), store(kDeviations, deviations), store(kLevel, exponentials.level),
         store(kExponentials, exponentials.sum);
+    store(kDepths, depths);
     store(kMax, max.value), store(kMin, -negated_min.value), store(kAbsMax, abs_max.value);
     store(kArgMax, max.index), store(kArgMin, negated_min.index), store(kAbsArgMax, abs_max.index);
   }
 
  private:
+  // A part's depths, measured from this state's level. Those of -inf are 0.
+  JAX_OPS_SHARED V at_own_level(const LogSumExp<Math>& part, V part_depths) const {
+    const V rise = exponentials.level - part.level, far = Math::splat(1e4);
+    return Math::exp(-rise) * (part_depths + part.sum * (rise > far ? far : rise));
+  }
+
   // Chan's update, as in `Moments` but with no branch, since lanes may differ.
   JAX_OPS_SHARED void merge_moments(V other_count, V other_mean, V other_deviations) {
     const V share = other_count == 0 ? V{} : other_count / (count + other_count),

@@ -45,6 +45,19 @@ JAX_OPS_INLINE T sum_lanes(Vector<T, kCount> vector) {
   }
 }
 
+// For the result of a comparison.
+template <class Mask>
+JAX_OPS_INLINE bool any_lane(Mask mask) {
+#if defined(__AVX512BW__)
+  return _mm512_test_epi32_mask(__m512i(mask), __m512i(mask)) != 0;
+#elif defined(__AVX2__)
+  return !_mm256_testz_si256(__m256i(mask), __m256i(mask));
+#else
+  const auto halves = Vector<uint64_t>(mask);
+  return (halves[0] | halves[1]) != 0;
+#endif
+}
+
 // The first `bytes` bytes, and zeros. Nothing past them is touched.
 template <class V>
 JAX_OPS_INLINE V load_bytes(const char* from, int bytes) {

@@ -50,7 +50,10 @@ class Call {
   void poison_results() const {
     for (size_t index = 0; index < results_.size(); ++index) {
       const Buffer buffer = decode(*checked(results_.get<ffi::AnyBuffer>(index)));
-      std::memset(buffer.data, -1, buffer.bytes());
+      bool is_operand = false;
+      for (size_t i = 0; i < operands_.size(); ++i)
+        is_operand |= checked(operands_.get<ffi::AnyBuffer>(i)).untyped_data() == buffer.data;
+      if (!is_operand) std::memset(buffer.data, -1, buffer.bytes());
     }
   }
 

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Iterable
 
-from jax_ops.bench import matmul, norm
+from jax_ops.bench import loss, matmul, norm, search
 from jax_ops.bench.case import Case, Scale
 
 FAMILIES: dict[str, Callable[[Scale], Iterable[Case]]] = {
     "norm": norm.cases,
     "matmul": matmul.cases,
+    "loss": loss.cases,
+    "search": search.cases,
 }

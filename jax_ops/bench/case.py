@@ -27,6 +27,8 @@ class Case:
     """Its arithmetic, if matrix products are its ceiling."""
     tolerance: float = 2e-2
     """For the relative difference between our results and XLA's."""
+    prepare: Callable[..., Sequence[jax.Array]] = lambda *noise: noise
+    """Makes the arguments from the noise, before anything is timed."""
     peers: Mapping[str, Callable[[], Callable[..., Any]]] = field(default_factory=dict)
     """Each makes a PyTorch function of the same inputs, or raises ImportError."""
 

@@ -38,7 +38,8 @@ class Measurement:
 
 
 def seconds_per_call(call: Callable[[], Any], wait: Callable[[Any], Any]) -> float:
-    """The median over five queues of calls, each about 50 ms long, after a warm-up."""
+    """The median over five queues of calls, each about 50 ms long, after a warm-up. A call that
+    takes over a second is timed once."""
 
     def queue(calls: int) -> float:
         start = time.perf_counter()
@@ -48,6 +49,8 @@ def seconds_per_call(call: Callable[[], Any], wait: Callable[[Any], Any]) -> flo
         return (time.perf_counter() - start) / calls
 
     queue(1)
+    if (once := queue(1)) > 1:
+        return once
     calls = min(max(int(0.05 / queue(2)), 2), 200)
     return statistics.median(queue(calls) for _ in range(5))
 
@@ -96,10 +99,14 @@ class Race:
             return jax.jit(function).lower(*types).compile()
 
         self.case = case
-        self._inputs = compiled(functools.partial(_noise, case.inputs))
-        self._ours, self._xla = (compiled(f, *case.inputs) for f in (case.ours, case.xla))
-        results = jax.eval_shape(case.ours, *case.inputs)
-        self._difference = compiled(_difference, results, results)
+
+        def inputs() -> Sequence[jax.Array]:
+            return case.prepare(*_noise(case.inputs))
+
+        self._inputs, types = compiled(inputs), jax.eval_shape(inputs)
+        self._ours, self._xla = (compiled(f, *types) for f in (case.ours, case.xla))
+        results = jax.eval_shape(case.ours, *types)
+        self._difference = compiled(_difference, results, jax.eval_shape(case.xla, *types))
 
     def run(self, limits: Ceilings, with_peers: bool) -> Measurement:
         case, arrays = self.case, self._inputs()

@@ -28,6 +28,8 @@ class Entry:
     """Those that a gradient runs besides."""
     differentiated: tuple[str, ...] = ()
     """Those that the value runs besides, once it is differentiated."""
+    sums_rows: bool = False
+    """Whether the result is instead one sum over the rows."""
 
     @property
     def function_name(self):
@@ -67,6 +69,18 @@ def _product(name, call, others, backward=(), differentiated=()):
     return Entry(name, on_any_rows, shapes, (0,), ("matmul_reduce",), backward, differentiated)
 
 
+def _loss(name, sums_rows, **options):
+    def call(f, x, weight, bias):
+        is_array = getattr(x, "dtype", np.dtype(str)).kind != "U"
+        labels = (x > 0).sum(-1) % 10 if is_array else 0
+        return f(x, weight, labels, bias=bias, precision="highest", **options)
+
+    def shapes(rows, size):
+        return [(*rows, size), (size, 10), (10,)]
+
+    return Entry(name, call, shapes, (0,), ("matmul_reduce",), (), sums_rows=sums_rows)
+
+
 ENTRIES = [
     _norm("rms_norm", lambda f, x, w: f(x, w, weight_offset=1.0), 1, 1),
     _norm("layer_norm", lambda f, x, w, b: f(x, w, b, return_stats=True), 1, 2),
@@ -89,6 +103,14 @@ ENTRIES = [
         backward=("norm_backward",),
         differentiated=("norm",),
     ),
+    _product(
+        "matmul_top_k",
+        lambda f, a, b: f(a, b, 3, transpose_b=True, precision="highest"),
+        lambda size: [(10, size)],
+    ),
+    _product("nearest_neighbors", lambda f, q, p: f(q, p, 2), lambda size: [(10, size)]),
+    _loss("linear_cross_entropy-tokens", False, reduction="none", return_stats=True),
+    _loss("linear_cross_entropy-sum", True, reduction="sum", z_loss=0.01),
 ]
 
 every_operation = pytest.mark.parametrize("op", ENTRIES, ids=lambda entry: entry.name)

@@ -57,9 +57,9 @@ def test_sharded_rows_stay_sharded(op, kinds, rows):
     with jax.set_mesh(mesh):
         forward = compile_with(op.forward, op.ours, *placed)
         both = compile_with(op.both, value_and_gradient(op.ours), *placed)
-    assert collectives(forward) == set()
+    assert collectives(forward) == ({"all-reduce"} if op.sums_rows else set())
     assert collectives(both) <= {"all-reduce"}
-    for result in jax.tree.leaves(forward(*placed)):
+    for result in () if op.sums_rows else jax.tree.leaves(forward(*placed)):
         assert result.sharding.is_equivalent_to(NamedSharding(mesh, rows), result.ndim)
     assert_same(both(*placed), expected_for(op, arrays))
 
@@ -172,10 +172,10 @@ def test_shard_map(op, kinds, check_vma, manual):
     mesh, arrays = make_mesh(kinds), op.arrays()
     rows = P(*(axis if axis in manual else None for axis in "ab"))
     mapped = jax.shard_map(
-        op.ours,
+        (lambda *a: jax.lax.psum(op.ours(*a), tuple(manual))) if op.sums_rows else op.ours,
         mesh=mesh,
         in_specs=specs_of(op, rows),
-        out_specs=rows,
+        out_specs=REPLICATED if op.sums_rows else rows,
         axis_names=set(manual),
         check_vma=check_vma,
     )

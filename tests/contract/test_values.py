@@ -68,6 +68,8 @@ def test_nan_and_infinity_stay_in_their_row(op, special, dtype):
     spoiled[1, -1] = spoiled[4, 0] = special
     results = compiled(spoiled, *arrays[1:])
     assert_same(results, op.reference(spoiled, *arrays[1:]), 2 * TOLERANCE[dtype])
+    if op.sums_rows:
+        return
 
     def other_rows(tree):
         return jax.tree.map(lambda a: np.asarray(a)[[0, 2, 3, 5]], tree)

@@ -8,6 +8,7 @@
 #define JAX_OPS_UNROLL
 #define JAX_OPS_ROLLED
 
+#include <algorithm>
 #include <cmath>
 #include <cstring>
 
@@ -29,14 +30,23 @@ inline uint32_t block_index() { return emulator::thread->block->index; }
 inline char* shared_memory() { return emulator::thread->block->shared; }
 inline void sync_block() { arrive_and_wait(emulator::thread->block->barrier, block_threads()); }
 
-inline uint32_t shuffle_xor(uint32_t word, int mask) {
-  if (mask >= lanes()) emulator::fail("a shuffle reaches outside the warp");
+// Every lane's word, once the whole warp has given its own.
+inline const uint32_t* exchange(uint32_t word) {
   emulator::Warp& warp = emulator::thread->block->warps[thread_index() / lanes()];
   uint32_t* words = &warp.words[warp.barrier.phase % 2 * lanes()];
-  const int lane = thread_index() % lanes();
-  words[lane] = word;
+  words[thread_index() % lanes()] = word;
   arrive_and_wait(warp.barrier, lanes());
-  return words[lane ^ mask];
+  return words;
+}
+
+inline uint32_t shuffle_xor(uint32_t word, int mask) {
+  if (mask >= lanes()) emulator::fail("a shuffle reaches outside the warp");
+  return exchange(word)[(thread_index() % lanes()) ^ mask];
+}
+
+inline bool any_lane(bool holds) {
+  const uint32_t* words = exchange(holds);
+  return std::count(words, words + lanes(), 1u) > 0;
 }
 
 template <class Pack>

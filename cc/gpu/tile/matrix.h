@@ -31,6 +31,13 @@ struct FmaInstruction : QuadLayout {
   template <class Sum, int kRows, int kColumns>
   JAX_OPS_DEVICE static void multiply(Sum (&sums)[kRows][kColumns], const Slice& rows,
                                       const Slice& columns) {
+    each_term(sums, rows, columns, Slice::kRowBytes, [](Sum& sum, Sum a, Sum b) { sum += a * b; });
+  }
+
+ protected:
+  template <class Sum, int kRows, int kColumns, class Add>
+  JAX_OPS_DEVICE static void each_term(Sum (&sums)[kRows][kColumns], const Slice& rows,
+                                       const Slice& columns, unsigned bytes, Add add) {
     constexpr int kCount = sizeof(T) == 8 ? 2 : 4;
     const auto load = [](const char* from) {
       if constexpr (sizeof(T) == 1) {
@@ -43,7 +50,7 @@ struct FmaInstruction : QuadLayout {
       }
     };
     JAX_OPS_ROLLED
-    for (unsigned byte = 0; byte < Slice::kRowBytes; byte += kCount * sizeof(T)) {
+    for (unsigned byte = 0; byte < bytes; byte += kCount * sizeof(T)) {
       // A thread's rows all have their packs in one order, and so have its columns.
       const char* first_row = rows.at(row<kRows>(0), byte / 16) + byte % 16;
       const char* top = columns.at(first_column(), byte / 16) + byte % 16;
@@ -52,9 +59,20 @@ struct FmaInstruction : QuadLayout {
       unrolled<kColumns>([&](int c) {
         const auto b = load(top + offset(c) * Slice::kRowBytes);
         unrolled<kCount>(
-            [&](int k) { unrolled<kRows>([&](int r) { sums[r][c] += a[r][k] * b[k]; }); });
+            [&](int k) { unrolled<kRows>([&](int r) { add(sums[r][c], a[r][k], b[k]); }); });
       });
     }
+  }
+};
+
+// For distances, which a product would lose to cancellation. It stops where the rows end.
+template <class T>
+struct DifferenceInstruction : FmaInstruction<T> {
+  template <int kRows, int kColumns>
+  JAX_OPS_DEVICE static void subtract_squares(T (&sums)[kRows][kColumns], const Slice& rows,
+                                              const Slice& columns, int bytes_left) {
+    FmaInstruction<T>::each_term(sums, rows, columns, clamp(bytes_left, 0, +Slice::kRowBytes),
+                                 [](T& sum, T a, T b) { sum -= (a - b) * (a - b); });
   }
 };
 

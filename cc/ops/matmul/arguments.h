@@ -1,6 +1,7 @@
 // What the reduced product's kernels are given, on any back end.
 #pragma once
 
+#include "core/ranked.h"
 #include "core/row_reducer.h"
 #include "core/rows.h"
 #include "core/unary.h"
@@ -16,42 +17,94 @@ struct MatrixView : RowView {
 constexpr int kTileColumns = 256;
 
 // What happens to each element of rows · columns, in order, if the call has that step. The steps up
-// to kResidual make E. The rest normalize it, in a second pass that knows its rows' statistics.
+// to kGain make E, which is what is reduced. The rest normalize it for storing.
+//
+// kExponential adds its term first. A call with both it and kGain is for the gradient of a soft
+// cap, E = gain * tanh(u), and there it also multiplies by the slope of tanh.
 // clang-format off
 enum Step : int {
-  kScale, kBias, kActivation, kResidual, kShift, kExponential, kFactor, kWeight, kOffset, kSteps
+  kScale, kBias, kActivation, kResidual, kGain, kShift, kExponential, kFactor, kWeight, kOffset, kSteps
 };
 constexpr const char* kStepNames[kSteps] = {
-  "scale", "bias", "activation", "residual", "shift", "exponential", "factor", "weight", "offset"
+  "scale", "bias", "activation", "residual", "gain", "shift", "exponential", "factor", "weight", "offset"
 };
 // clang-format on
 
 JAX_OPS_SHARED constexpr bool multiplies(int step) {
-  return step == kScale || step == kFactor || step == kWeight;
+  return step == kScale || step == kGain || step == kFactor || step == kWeight;
 }
+
+// The k best elements of each split of each row, in order: arrays of groups × rows × splits × k.
+struct Best {
+  int k;  // 0 if they are not wanted.
+  char* values;
+  int* indices;
+
+  // A GPU's workspace. Each block has its own part, with a list for each thread of each row.
+  void* lists;
+  int64_t list_bytes;
+  uint32_t block_entries, pitch;
+
+  // How many entries a row may keep when its lists are shrunk, and how many make one list too long.
+  JAX_OPS_SHARED int kept() const { return k + k / 4; }
+  JAX_OPS_SHARED int crowded() const { return kept() + 8; }
+};
+
+template <class Acc>
+struct BestRow {
+  Acc* values;
+  int* indices;
+
+  JAX_OPS_SHARED Ranked<Acc> get(uint32_t i) const { return {values[i], indices[i]}; }
+  JAX_OPS_SHARED void set(uint32_t i, Ranked<Acc> entry) const {
+    values[i] = entry.value, indices[i] = static_cast<int>(entry.index);
+  }
+};
 
 struct Product {
   RowSpace space;  // Its width is the number of columns.
   int64_t depth;
   MatrixView rows, columns;  // A row of either runs along K.
   bool exact;                // float32 is not rounded to TF32.
+  bool differences;  // In place of the product: minus the squared distance, with -inf for NaN.
+  const int* gate;   // If there is one and it is 0, the call does nothing.
 
   uint32_t steps;  // A bit for each that the call has.
-  // Those that multiply, and any other with a stride of 0, have the accumulator's type.
+  // Only a bias or a residual may vary along both axes. All the rest have the accumulator's type.
   MatrixView terms[kSteps];
   Unary activation;
   MatrixView where;
   MatrixView where_bits;  // On a GPU, in place of a mask that has one row: a bit for each column.
-  const int* diagonal;    // If there is one, row i leaves out column i + *diagonal.
+  MatrixView left_out;    // For each row, the index of one column that does not count.
+  const int* limit;       // If there is one, no column from it on counts.
 
-  MatrixView product;  // After kExponential, it has 0 for what is left out.
+  MatrixView
+      product;  // What is left out is 0 after kExponential, and else spoiled by any reduction.
   // Each row is reduced in `splits` parts. A field is a dense array of groups × splits × rows.
   int splits;
   int band_rows;
   uint32_t wanted;
   char* fields[kFields];
+  Best best;
+
+  // What `deal` in schedule.h settles.
+  uint32_t items, blocks, first_item;
+  int tile_stride;
 
   JAX_OPS_SHARED bool has(int step) const { return steps >> step & 1; }
+  JAX_OPS_SHARED bool is_skipped() const { return gate && *gate == 0; }
+  JAX_OPS_SHARED int width() const { return limit ? *limit : static_cast<int>(space.width); }
+
+  // The steps that make E, and those that follow.
+  JAX_OPS_SHARED uint32_t steps_of(bool normalizing) const {
+    return steps & (normalizing ? ~0u << kShift : (1u << kShift) - 1);
+  }
+
+  template <class Acc>
+  JAX_OPS_SHARED BestRow<Acc> best_row(uint32_t group, int split, int64_t row) const {
+    const int64_t first = ((group * space.rows + row) * splits + split) * best.k;
+    return {reinterpret_cast<Acc*>(best.values) + first, best.indices + first};
+  }
 
   template <class T>
   JAX_OPS_SHARED void store(Field field, uint32_t group, int split, int64_t row, T value) const {

@@ -20,6 +20,7 @@ template <class Sum, class Acc>
 class Task {
   using Math = VectorMath<Acc>;
   using V = Vector<Acc>;
+  using Mask = typename Math::Index;
   using Sums = Vector<Sum>;
   static constexpr int kWidth = kLanes<Acc>;
   static constexpr int kMicroRows = kMicroVectors * kWidth;
@@ -27,18 +28,32 @@ class Task {
   static constexpr int kDepth = 1024 / sizeof(Sum);
 
  public:
-  Task(const Product& product, uint32_t group, int64_t first_row)
+  Task(const Product& product, uint32_t group, int split, int64_t first_row)
       : product_(product),
         group_(group),
+        split_(split),
         first_row_(first_row),
         rows_(min<int64_t>(product.space.rows - first_row, kCpuTaskRows)) {}
 
-  [[gnu::flatten]] void run(int split) {
-    const TileRange tiles(product_, split, kBlockColumns);
+  [[gnu::flatten]] void run() {
+    product_.tile_stride = tile_stride(product_, kBlockColumns);
+    const TileRange tiles(product_, split_, kBlockColumns);
     RowReducer<Math> reducers[kCpuTaskRows / kWidth];
     for (auto& reducer : reducers) reducer = RowReducer<Math>::identity();
 
-    for (int tile = tiles.begin; tile < tiles.end; ++tile) {
+    for (int row = 0; row < kCpuTaskRows; ++row) {
+      const bool has_one = row < rows_ && product_.left_out;
+      left_out_[row / kWidth][row % kWidth] =
+          has_one
+              ? max(*reinterpret_cast<const int*>(at(product_.left_out, first_row_ + row, 0)), -1)
+              : -1;
+      bounds_[row / kWidth][row % kWidth] = row < rows_ ? -Math::kInfinity : Math::kInfinity;
+    }
+    for (int row = 0; product_.best.k && row < rows_; ++row) {
+      for (int i = 0; i < product_.best.k; ++i) heap_of(row).list.set(i, Ranked<Acc>::unfilled());
+    }
+
+    for (int tile = tiles.begin; tile >= 0; tile = tiles.after(product_, tile)) {
       const int64_t first = int64_t{tile} * kBlockColumns;
       const int columns = min<int64_t>(product_.space.width - first, kBlockColumns);
       for (int64_t k = 0; k < product_.depth; k += kDepth) {
@@ -52,11 +67,12 @@ class Task {
       }
     }
 
+    for (int row = 0; product_.best.k && row < rows_; ++row) sort(heap_of(row));
     for (int vector = 0; vector * kWidth < rows_; ++vector) {
       reducers[vector].finish([&](Field field, auto values) {
         using T = std::conditional_t<std::is_same_v<decltype(values), V>, Acc, int>;
         for (int lane = 0; lane < lanes_in(vector); ++lane) {
-          product_.store(field, group_, split, first_row_ + vector * kWidth + lane,
+          product_.store(field, group_, split_, first_row_ + vector * kWidth + lane,
                          static_cast<T>(values[lane]));
         }
       });
@@ -68,6 +84,10 @@ class Task {
 
   char* at(const MatrixView& view, int64_t row, int64_t column) const {
     return view.at(product_.space, group_, row) + column * view.column_stride;
+  }
+
+  Acc scalar(int step) const {
+    return *reinterpret_cast<const Acc*>(at(product_.terms[step], 0, 0));
   }
 
   void pack_rows(int64_t first_k, int depth) {
@@ -101,12 +121,15 @@ class Task {
           const char* from[kMicroColumns];
           for (int i = 0; i < kMicroColumns; ++i)
             from[i] = source + min(column + i, count - 1) * column_stride;
-          micro_kernel(panel, start + column, from, k_stride, depth, k > 0);
+          const auto run =
+              product_.differences ? &Task::micro_kernel<true> : &Task::micro_kernel<false>;
+          (this->*run)(panel, start + column, from, k_stride, depth, k > 0);
         }
       }
     }
   }
 
+  template <bool kDifferences>
   [[gnu::noinline]] void micro_kernel(int panel, int column,
                                       const char* const (&from)[kMicroColumns], int64_t k_stride,
                                       int depth, bool continues) {
@@ -122,12 +145,16 @@ class Task {
     const auto* rows = packed_[panel];
     for (int64_t offset = 0; depth > 0; --depth, ++rows, offset += k_stride) {
       each([&](int c, int v) {
-        sums[c][v] += (*rows)[v] * *reinterpret_cast<const Sum*>(from[c] + offset);
+        const Sums a = (*rows)[v];
+        const Sum b = *reinterpret_cast<const Sum*>(from[c] + offset);
+        kDifferences ? sums[c][v] -= (a - b) * (a - b) : sums[c][v] += a * b;
       });
     }
     each([&](int c, int v) {
       Sums& total = block_[panel * kMicroVectors + v][column + c];
       total = continues ? total + sums[c][v] : sums[c][v];
+      if constexpr (kDifferences && std::is_same_v<Sum, Acc>)
+        total = total == total ? total : Math::splat(-Math::kInfinity);
     });
   }
 
@@ -150,39 +177,86 @@ class Task {
     }
   }
 
-  void reduce(RowReducer<Math>& reducer, int vector, int64_t block_start, int offset) const {
-    const int64_t column = block_start + offset, row = first_row_ + vector * kWidth;
+  void reduce(RowReducer<Math>& reducer, int vector, int64_t block_start, int offset) {
+    const int64_t column = block_start + offset;
     const int count = min<int64_t>(product_.space.width - column, kChunkColumns);
     V values[kChunkColumns];
 #pragma GCC unroll 12
     for (int i = 0; i < kChunkColumns; ++i)
       values[i] = __builtin_convertvector(block_[vector][offset + i], V);
-    for (uint32_t left = product_.steps; left; left &= left - 1)
-      apply(__builtin_ctz(left), values, vector, column, count);
 
-    const bool has_all = count == kChunkColumns && !product_.where && !product_.diagonal;
-    typename Math::Index counts[kChunkColumns];
+    Mask counts[kChunkColumns];
+    const bool has_all = find_counts(counts, vector, column, count);
     V added = Math::splat(has_all ? kChunkColumns : 0);
-    if (!has_all) {
-      for (int i = 0; i < kChunkColumns; ++i) counts[i] = typename Math::Index{} - (i < count);
-      if (product_.where)
-        read<unsigned char>(product_.where, vector, column, count,
-                            [&](int i, V kept) { counts[i] = kept != 0; });
-      for (int i = 0; i < count; ++i) {
-        const int64_t lane = product_.diagonal ? column + i - row - *product_.diagonal : -1;
-        if (0 <= lane && lane < kWidth) counts[i][lane] = 0;
-        added = counts[i] ? added + 1 : added;
-      }
-    }
+    for (int i = 0; !has_all && i < count; ++i) added = counts[i] ? added + 1 : added;
     const auto leave_out = [&](V identity) {
       for (int i = 0; !has_all && i < kChunkColumns; ++i)
         values[i] = counts[i] ? values[i] : identity;
     };
-    if (product_.has(kExponential)) leave_out(V{});
-    if (product_.product) store_product(values, vector, column, count);
+
+    const auto apply_steps = [&](bool normalizing) {
+      for (uint32_t left = product_.steps_of(normalizing); left; left &= left - 1)
+        apply(__builtin_ctz(left), values, vector, column, count);
+    };
+
+    apply_steps(false);
     reducer.add(
         product_.wanted, values, added, [&](int i) { return static_cast<int>(column) + i; },
         leave_out);
+    if (product_.product) {
+      apply_steps(true);
+      if (product_.has(kExponential)) leave_out(V{});
+      store_product(values, vector, column, count);
+    }
+    if (!product_.best.k) return;
+    Mask reaches{};
+#pragma GCC unroll 12
+    for (const V& value : values) reaches |= !(value < bounds_[vector]);
+    if (any_lane(reaches)) offer(values, has_all ? nullptr : counts, vector, column);
+  }
+
+  // Returns true, and may leave `counts` unset, if every element counts.
+  bool find_counts(Mask (&counts)[kChunkColumns], int vector, int64_t column, int count) const {
+    const int64_t end = product_.width() - column;
+    const Mask left_out = left_out_[vector] - static_cast<int>(column);
+    if (end >= kChunkColumns && !product_.where &&
+        !(product_.left_out && any_lane(left_out >= 0 && left_out < kChunkColumns)))
+      return true;
+    for (int i = 0; i < kChunkColumns; ++i) counts[i] = i < end ? left_out != i : Mask{};
+    if (product_.where) {
+      read<unsigned char>(product_.where, vector, column, count,
+                          [&](int i, V kept) { counts[i] &= kept != 0; });
+    }
+    return false;
+  }
+
+  // A row's results are a heap with the worst on top, until they are sorted at the end.
+  using RowHeap = Heap<BestRow<Acc>, false>;
+
+  RowHeap heap_of(int row) const {
+    return {product_.best_row<Acc>(group_, split_, first_row_ + row), product_.best.k};
+  }
+
+  [[gnu::noinline]] void offer(const V* values, const Mask* counts, int vector, int column) {
+    for (int i = 0; i < kChunkColumns; ++i) {
+      const Mask reaches = !(values[i] < bounds_[vector]) & (counts ? counts[i] : ~Mask{});
+      if (!any_lane(reaches)) continue;
+      for (int lane = 0; lane < lanes_in(vector); ++lane) {
+        if (!reaches[lane]) continue;
+        const RowHeap heap = heap_of(vector * kWidth + lane);
+        const Ranked<Acc> entry{values[i][lane], column + i};
+        if (entry.outranks(heap.list.get(0))) heap.replace(0, entry);
+        bounds_[vector][lane] = heap.list.get(0).value;
+      }
+    }
+  }
+
+  static void sort(RowHeap heap) {
+    while (heap.size > 1) {
+      const Ranked<Acc> worst = heap.list.get(0);
+      heap.pop();
+      heap.list.set(heap.size, worst);
+    }
   }
 
   void apply(int step, V* values, int vector, int64_t column, int count) const {
@@ -192,12 +266,18 @@ class Task {
       });
     }
     if (step == kExponential) {
-      for (int i = 0; i < count; ++i) values[i] = Math::exp(values[i]);
+      V shift;
+      read<Acc>(product_.terms[step], vector, 0, 1, [&](int, V term) { shift = term; });
+      const Acc inverse = product_.has(kGain) ? 1 / scalar(kGain) : 0;
+      for (int i = 0; i < count; ++i) {
+        const V tanh = values[i] * inverse, exponential = Math::exp(values[i] + shift);
+        values[i] = product_.has(kGain) ? exponential * (1 - tanh * tanh) : exponential;
+      }
       return;
     }
     const MatrixView& view = product_.terms[step];
-    if (step == kScale) {
-      const Acc scale = *reinterpret_cast<const Acc*>(at(view, 0, 0));
+    if (step == kScale || step == kGain) {
+      const Acc scale = scalar(step);
       for (int i = 0; i < kChunkColumns; ++i) values[i] *= scale;
       return;
     }
@@ -224,10 +304,13 @@ class Task {
     });
   }
 
-  const Product& product_;
+  Product product_;
   uint32_t group_;
+  int split_;
   int64_t first_row_;
   int rows_;
+  Mask left_out_[kCpuTaskRows / kWidth];
+  V bounds_[kCpuTaskRows / kWidth];  // The value on top of each row's heap.
   Sums packed_[kPanels][kDepth][kMicroVectors];
   // One more column keeps a panel's rows out of each other's cache sets.
   Sums block_[kCpuTaskRows / kWidth][kBlockColumns + 1];
@@ -236,7 +319,7 @@ class Task {
 template <class Sum, class Acc>
 [[gnu::noinline]] void run_task(const Product& product, uint32_t group, int split,
                                 int64_t first_row) {
-  Task<Sum, Acc>(product, group, first_row).run(split);
+  Task<Sum, Acc>(product, group, split, first_row).run();
 }
 
 }  // namespace

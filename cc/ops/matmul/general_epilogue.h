@@ -3,7 +3,7 @@
 #pragma once
 
 #include "gpu/tile/scalar_math.h"
-#include "ops/matmul/share.h"
+#include "ops/matmul/best_lists.h"
 
 namespace jax_ops::matmul {
 
@@ -27,7 +27,7 @@ JAX_OPS_DEVICE void by_rotation(Acc (&values)[kRows][kColumns], Change change) {
 // A main loop that has a faster way to store a tile gives a `FastStore` that returns true.
 struct NoFastStore {
   template <class Values>
-  JAX_OPS_DEVICE bool operator()(const Values&, uint32_t, int, int) const {
+  JAX_OPS_DEVICE bool operator()(const Values&, const Item&, int) const {
     return false;
   }
 };
@@ -35,6 +35,7 @@ struct NoFastStore {
 template <class Acc, class Layout, int kColumns, class FastStore = NoFastStore>
 class GeneralEpilogue {
   static constexpr int kRows = 2;
+  static constexpr bool kFindsBest = kColumns <= 32;  // A wider tile leaves no registers for it.
   using Math = gpu::ScalarMath<Acc>;
   using Values = Acc[kRows][kColumns];
   using Tile = Share<Layout, kRows, kColumns>;
@@ -42,34 +43,43 @@ class GeneralEpilogue {
  public:
   JAX_OPS_DEVICE GeneralEpilogue(const Product& product, const Item& item,
                                  FastStore fast_store = {})
-      : product_(product), item_(item), fast_store_(fast_store) {}
+      : product_(product), item_(item), fast_store_(fast_store), lists_(product, item) {}
 
   JAX_OPS_DEVICE void add(Values& values, int first_column) {
     const Tile tile(product(), item_.group, item_.first_row, first_column);
     JAX_OPS_ROLLED
-    for (uint32_t left = product().steps; left; left &= left - 1) {
-      apply(gpu::vendor::bit_width(left & -left) - 1, values, tile);
-    }
+    for (uint32_t left = product().steps_of(false); left; left &= left - 1)
+      apply(lowest_bit(left), values, tile);
 
     LeftOut left_out[kRows];
     gpu::unrolled<kRows>([&](int r) {
       left_out[r] = find_left_out(tile, r);
-      if (product().has(kExponential)) left_out[r].replace(values[r], 0);
-    });
-    if (product().product && !fast_store_(values, item_.group, item_.first_row, first_column)) {
-      visit_float<sizeof(Acc)>(product().product.dtype, [&](auto element) {
-        tile.template store<decltype(element)>(values, product().product);
-      });
-    }
-    gpu::unrolled<kRows>([&](int r) {
       reducers_[r].add(
           product().wanted, values[r], kColumns - left_out[r].count,
           [&](int c) { return tile.column(c); },
           [&](Acc identity) { left_out[r].replace(values[r], identity); });
+      if (kFindsBest && product().best.k) left_out[r].replace(values[r], -Math::kInfinity);
+    });
+    if constexpr (kFindsBest) {
+      if (product().best.k) lists_.add(product(), tile, values);
+    }
+    if (!product().product) return;
+
+    JAX_OPS_ROLLED
+    for (uint32_t left = product().steps_of(true); left; left &= left - 1)
+      normalize(lowest_bit(left), values, tile);
+    if (product().has(kExponential))
+      gpu::unrolled<kRows>([&](int r) { left_out[r].replace(values[r], 0); });
+    if (fast_store_(values, item_, first_column)) return;
+    visit_float<sizeof(Acc)>(product().product.dtype, [&](auto element) {
+      tile.template store<decltype(element)>(values, product().product);
     });
   }
 
-  JAX_OPS_DEVICE void finish() const {
+  JAX_OPS_DEVICE void finish() {
+    if constexpr (kFindsBest) {
+      if (product().best.k) lists_.finish(product(), item_);
+    }
     if (!product().wanted) return;
     gpu::unrolled<kRows>([&](int r) {
       const int row = item_.first_row + Layout::template row<kRows>(r);
@@ -83,6 +93,10 @@ class GeneralEpilogue {
 
  private:
   JAX_OPS_DEVICE const Product& product() const { return gpu::vendor::first_argument(product_); }
+
+  JAX_OPS_DEVICE static int lowest_bit(uint32_t word) {
+    return gpu::vendor::bit_width(word & -word) - 1;
+  }
 
   struct LeftOut {
     uint32_t bits[(kColumns + 31) / 32];
@@ -102,8 +116,8 @@ class GeneralEpilogue {
       gpu::unrolled<kColumns>(
           [&](int c) { found.bits[c / 32] |= uint32_t{is_out(tile.offset(c))} << c % 32; });
     };
-    const int end = tile.end(), diagonal = tile.diagonal(r);
-    if (tile.has_edges(r)) find([&](int offset) { return offset >= end || offset == diagonal; });
+    const int end = tile.end(), one = tile.left_out(r);
+    if (tile.has_edges(end, one)) find([&](int offset) { return offset >= end || offset == one; });
     if (product().where_bits) {
       tile.read_bits(
           [&](int c, bool counts) { found.bits[c / 32] |= uint32_t{!counts} << c % 32; });
@@ -125,7 +139,6 @@ class GeneralEpilogue {
 
   JAX_OPS_DEVICE void apply(int step, Values& values, const Tile& tile) const {
     if (step == kActivation) return activate(values);
-    if (step == kExponential) return map(values, [](Acc x) { return Math::exp(x); });
     const MatrixView& view = product().terms[step];
     if (multiplies(step)) return broadcast(view, values, tile, [](Acc& x, Acc term) { x *= term; });
     if (view.row_stride == 0 || view.column_stride == 0) {
@@ -135,13 +148,34 @@ class GeneralEpilogue {
         view.dtype, [&](auto element) { tile.template add_to<decltype(element)>(values, view); });
   }
 
+  JAX_OPS_DEVICE void normalize(int step, Values& values, const Tile& tile) const {
+    const MatrixView& view = product().terms[step];
+    if (step == kExponential) return exponentiate(values, tile);
+    if (multiplies(step)) return broadcast(view, values, tile, [](Acc& x, Acc term) { x *= term; });
+    broadcast(view, values, tile, [](Acc& x, Acc term) { x += term; });
+  }
+
+  JAX_OPS_DEVICE void exponentiate(Values& values, const Tile& tile) const {
+    const auto with = [&](auto times_slope) {
+      gpu::unrolled<kRows>([&](int r) {
+        const Acc shift = tile.template of_row<Acc>(product().terms[kExponential], r);
+        gpu::unrolled<kColumns>([&](int c) {
+          values[r][c] = times_slope(Math::exp(values[r][c] + shift), values[r][c]);
+        });
+      });
+    };
+    if (!product().has(kGain)) return with([](Acc exponential, Acc) { return exponential; });
+    const Acc inverse = Math::divide(1, tile.template of_row<Acc>(product().terms[kGain], 0));
+    with([&](Acc exponential, Acc x) { return exponential * (1 - x * inverse * (x * inverse)); });
+  }
+
   // For an array of one column, or else of one row.
   template <class Combine>
   JAX_OPS_DEVICE static void broadcast(const MatrixView& view, Values& values, const Tile& tile,
                                        Combine combine) {
     if (view.column_stride == 0) {
       gpu::unrolled<kRows>([&](int r) {
-        const Acc term = *reinterpret_cast<const Acc*>(tile.start(view, r));
+        const Acc term = tile.template of_row<Acc>(view, r);
         gpu::unrolled<kColumns>([&](int c) { combine(values[r][c], term); });
       });
     } else {
@@ -167,6 +201,7 @@ class GeneralEpilogue {
   const Product& product_;
   const Item& item_;
   FastStore fast_store_;
+  BestLists<Acc, Layout, kRows, kColumns> lists_;
   RowReducer<Math> reducers_[kRows] = {RowReducer<Math>::identity(), RowReducer<Math>::identity()};
 };
 

@@ -38,6 +38,8 @@ struct ProductOp {
     product.rows = matrix(rows, rows_transposed);
     product.columns = matrix(columns, columns_transposed);
     product.exact = call.attribute<bool>("exact");
+    product.differences = call.attribute<bool>("differences");
+    product.gate = reinterpret_cast<const int*>(call.operand("gate").data);
 
     for (int step = 0; step < kSteps; ++step) {
       product.terms[step] = matrix(call.operand(kStepNames[step]), swapped);
@@ -45,10 +47,10 @@ struct ProductOp {
     }
     product.activation = static_cast<Unary>(call.attribute<int64_t>("activation"));
     product.steps |= (product.activation != Unary::kIdentity) << kActivation;
-    product.steps |= call.attribute<bool>("exponential") << kExponential;
     product.where = matrix(call.operand("where"), swapped);
     product.where_bits = matrix(call.operand("where_bits"), false);
-    product.diagonal = reinterpret_cast<const int*>(call.operand("diagonal").data);
+    product.left_out = matrix(call.operand("left_out"), swapped);
+    product.limit = reinterpret_cast<const int*>(call.operand("limit").data);
 
     product.product = matrix(call.result("product"), swapped);
     product.splits = call.attribute<int64_t>("splits");
@@ -57,10 +59,14 @@ struct ProductOp {
       product.fields[field] = call.result(kFieldNames[field]).data;
       if (product.fields[field]) product.wanted |= bit(static_cast<Field>(field));
     }
+    const Buffer lists = call.result("workspace");
+    product.best = {static_cast<int>(call.attribute<int64_t>("k")), call.result("values").data,
+                    reinterpret_cast<int*>(call.result("indices").data), lists.data, lists.bytes()};
     return product;
   }
 
   static void run_cpu(const Product& product, cpu::Pool& pool) {
+    if (product.is_skipped()) return;
     const auto run = cpu::visit_instruction_set([](auto isa) { return &CpuTask<isa>::run; });
     const int64_t blocks = ceil_div(product.space.rows, kCpuTaskRows);
     pool.for_each(product.space.groups * product.splits * blocks, [&](int64_t task) {
@@ -82,14 +88,16 @@ struct ProductOp {
     require(uses_warpgroups || !has_columns_across(product),
             "the program was lowered for another GPU");
     require(product.depth * size_of(product.rows.dtype) < 1 << 30, "K is too large");
-    const bool is_general = epilogue == Epilogue::kGeneral;
     if constexpr (build::kHasHopperKernels) {
+      if (epilogue == Epilogue::kSoftmax) return launch_warpgroups_softmax(product, stream);
       if (uses_warpgroups) {
-        return is_general ? launch_warpgroups_general(product, stream)
-                          : launch_warpgroups(product, epilogue, stream);
+        return epilogue == Epilogue::kGeneral ? launch_warpgroups_general(product, stream)
+                                              : launch_warpgroups(product, epilogue, stream);
       }
     }
-    is_general ? launch_tiled_general(product, stream) : launch_tiled(product, epilogue, stream);
+    if (epilogue == Epilogue::kBest) return launch_tiled_best(product, stream);
+    if (epilogue == Epilogue::kGeneral) return launch_tiled_general(product, stream);
+    launch_tiled(product, epilogue, stream);
   }
 };
 

@@ -9,6 +9,8 @@ namespace jax_ops::matmul {
 // Each main loop, with the common epilogues and with the general one.
 void launch_tiled(const Product& product, Epilogue epilogue, gpu::Stream stream);
 void launch_tiled_general(const Product& product, gpu::Stream stream);
+void launch_tiled_best(const Product& product, gpu::Stream stream);
+void launch_warpgroups_softmax(const Product& product, gpu::Stream stream);
 void launch_warpgroups(const Product& product, Epilogue epilogue, gpu::Stream stream);
 void launch_warpgroups_general(const Product& product, gpu::Stream stream);
 

@@ -7,13 +7,18 @@
 namespace jax_ops::matmul {
 
 // From the shapes alone, since lowering does not know the device and must size the fields.
-int64_t splits(bool gpu, int64_t groups, int64_t rows, int64_t columns, int64_t row_bytes);
+int64_t splits(bool gpu, int64_t groups, int64_t rows, int64_t columns, int64_t row_bytes,
+               int64_t k);
+
+// The workspace for a GPU's lists of the k best, from the shapes alone.
+int64_t list_bytes(int64_t groups, int64_t rows, int64_t splits, int k, int64_t accumulator_bytes,
+                   int64_t operand_bytes);
 
 // How many rows stay in a GPU's cache while the columns stream past.
 int band_rows(int64_t row_bytes);
 
 // The common reductions of an affine function of the product have epilogues of their own.
-enum class Epilogue { kMax, kArgMax, kLogSumExp, kGeneral };
+enum class Epilogue { kMax, kArgMax, kLogSumExp, kBest, kSoftmax, kGeneral };
 
 struct Plan {
   Epilogue epilogue;

@@ -20,19 +20,30 @@ class Share {
   JAX_OPS_DEVICE int row(int r) const { return first_row_ + Layout::template row<kRows>(r); }
   JAX_OPS_DEVICE int column(int c) const { return own_ + offset(c); }
 
-  // The offset at which row `r` ends.
-  JAX_OPS_DEVICE int end(int r) const { return row(r) < product_.space.rows ? end() : 0; }
-  JAX_OPS_DEVICE int end() const { return static_cast<int>(product_.space.width) - own_; }
+  // The offset at which the columns that count end.
+  JAX_OPS_DEVICE int end() const { return product_.width() - own_; }
 
   // The offset of the element that row `r` leaves out. It is negative if the tile has none.
-  JAX_OPS_DEVICE int diagonal(int r) const {
-    if (!product_.diagonal) return -1;
-    const int64_t distance = int64_t{row(r)} + *product_.diagonal - own_;
-    return 0 <= distance && distance < 4 * kColumns ? static_cast<int>(distance) : -1;
+  JAX_OPS_DEVICE int left_out(int r) const {
+    if (!product_.left_out) return -1;
+    const uint32_t distance = of_row<uint32_t>(product_.left_out, r) - own_;
+    return distance < 4 * kColumns ? static_cast<int>(distance) : -1;
   }
 
-  JAX_OPS_DEVICE bool has_edges(int r) const {
-    return end() <= offset(kColumns - 1) || diagonal(r) >= 0;
+  JAX_OPS_DEVICE static bool has_edges(int end, int left_out) {
+    return end <= offset(kColumns - 1) || left_out >= 0;
+  }
+
+  // For a column that is only known at run time. It does not look at `where_bits`.
+  JAX_OPS_DEVICE bool counts(int r, int c) const {
+    if (offset(c) >= end() || offset(c) == left_out(r)) return false;
+    return !product_.where || start(product_.where, r)[offset(c) * product_.where.column_stride];
+  }
+
+  // From an array that has one column.
+  template <class T>
+  JAX_OPS_DEVICE T of_row(const MatrixView& view, int r) const {
+    return *reinterpret_cast<const T*>(start(view, r));
   }
 
   // The address of the thread's first element in row `r`. Past the last row it repeats.
@@ -102,7 +113,7 @@ class Share {
     const bool has_pairs = view.column_stride == sizeof(T) && product_.space.width % 2 == 0;
     gpu::unrolled<kRows>([&](int r) {
       char* place = start(view, r);
-      const int last = end(r);
+      const int last = row(r) < product_.space.rows ? product_.space.width - own_ : 0;
       if (has_pairs) {
         gpu::unrolled<kColumns / 2>([&](int pair) {
           use_pair(r, 2 * pair, place + offset(2 * pair) * sizeof(T), offset(2 * pair) < last);

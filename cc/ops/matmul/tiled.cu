@@ -15,7 +15,7 @@ template <class T, Epilogue kEpilogue>
 JAX_OPS_KERNEL(kTiledThreads)
 void tiled(const JAX_OPS_IN_PLACE Product product) {
   using Loop = TiledLoop<T, kThreadRows, kThreadColumns>;
-  const Item item(product, vendor::block_index(), Loop::kRows);
+  const Item item = Loop::item(product);
   AffineEpilogue<kEpilogue, typename Loop::Layout, kThreadRows, kThreadColumns> epilogue(product,
                                                                                          item);
   Loop::run(product, item, epilogue);
@@ -30,8 +30,7 @@ void launch_tiled(const Product& product, Epilogue epilogue, Stream stream) {
     if constexpr (sizeof(T) == 2) {
       if (epilogue == Epilogue::kMax) kernel = tiled<T, Epilogue::kMax>;
     }
-    vendor::launch(kernel, TiledLoop<T, kThreadRows, kThreadColumns>::shape(product), stream,
-                   product);
+    TiledLoop<T, kThreadRows, kThreadColumns>::launch(kernel, product, stream);
   });
 }
 

@@ -20,7 +20,8 @@ template <class T>
 JAX_OPS_KERNEL(kTiledThreads)
 void tiled_general(const JAX_OPS_IN_PLACE Product product) {
   using Loop = GeneralLoop<T>;
-  const Item item(product, vendor::block_index(), Loop::kRows);
+  if (product.is_skipped()) return;
+  const Item item = Loop::item(product);
   GeneralEpilogue<typename Loop::Acc, typename Loop::Layout, kGeneralColumns<T>> epilogue(product,
                                                                                           item);
   Loop::run(product, item, epilogue);
@@ -29,7 +30,7 @@ void tiled_general(const JAX_OPS_IN_PLACE Product product) {
 void launch_tiled_general(const Product& product, Stream stream) {
   const auto run = [&](auto element) {
     using T = decltype(element);
-    vendor::launch(tiled_general<T>, GeneralLoop<T>::shape(product), stream, product);
+    GeneralLoop<T>::launch(tiled_general<T>, product, stream);
   };
   if constexpr (build::kGpuHasFloat64) {
     if (product.rows.dtype == DType::kFloat64) return run(double{});

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "gpu/tile/matrix.h"
+#include "gpu/tile/scalar_math.h"
 #include "ops/matmul/schedule.h"
 
 namespace jax_ops::matmul {
@@ -9,17 +10,27 @@ namespace jax_ops::matmul {
 constexpr int kTiledThreads = 128;
 constexpr int kTiledSlices = 4, kSlicesAtOnce = 2;
 
-template <class T, int kThreadRows, int kThreadColumns>
+template <class T, int kThreadRows, int kThreadColumns, class Instruction = gpu::Instruction<T>>
 struct TiledLoop {
-  using Layout = gpu::Instruction<T>;
+  using Layout = Instruction;
   using Acc = std::conditional_t<sizeof(T) == 8, double, float>;
   using Sum = std::conditional_t<sizeof(T) == 1, int, Acc>;
   static constexpr int kRows = 32 * kThreadRows, kColumns = 4 * kThreadColumns;
   static constexpr int kSliceBytes = (kRows + kColumns) * gpu::Slice::kRowBytes;
 
-  static gpu::LaunchShape shape(const Product& product) {
+  template <class Kernel>
+  static void launch(Kernel kernel, const Product& product, gpu::Stream stream) {
     const int slices = gpu::current_device().has_async_copy ? kTiledSlices : 1;
-    return {Item::count(product, kRows), kTiledThreads, slices * kSliceBytes};
+    Product dealt = deal(product, kRows, kColumns, kColumns, INT32_MAX);
+    // It takes several launches only where the workspace has no lists for more blocks.
+    for (; dealt.first_item < dealt.items; dealt.first_item += dealt.blocks) {
+      const int64_t blocks = min(dealt.blocks, dealt.items - dealt.first_item);
+      gpu::vendor::launch(kernel, {blocks, kTiledThreads, slices * kSliceBytes}, stream, dealt);
+    }
+  }
+
+  JAX_OPS_DEVICE static Item item(const Product& product) {
+    return {product, product.first_item + gpu::vendor::block_index(), kRows};
   }
 
   template <class Epilogue>
@@ -46,7 +57,7 @@ struct TiledLoop {
     const int step_bytes = at_once * Slice::kRowBytes,
               steps = (row_bytes + step_bytes - 1) / step_bytes;
     // Where the stages hold K a whole number of times, each keeps its part of the rows.
-    const int tiles_to_fill = stages % steps == 0 ? stages / steps : INT32_MAX;
+    int tiles_to_fill = stages % steps == 0 ? stages / steps : INT32_MAX;
     const auto each_slice = [&](int stage, auto use) {
       JAX_OPS_UNROLL
       for (int i = 0; i < kSlicesAtOnce; ++i) {
@@ -58,17 +69,21 @@ struct TiledLoop {
 
     int next_tile = tiles.begin, next_byte = 0;
     const auto fetch = [&](int stage) {
-      if (next_tile < tiles.end) {
+      if (next_tile >= 0) {
         each_slice(stage, [&](Slice, Slice to, int byte) {
           columns.copy(to, next_byte + byte, row_bytes);
         });
-        if (next_tile - tiles.begin < tiles_to_fill) {
+        if (tiles_to_fill > 0) {
           each_slice(stage, [&](Slice to, Slice, int byte) {
             rows.copy(to, next_byte + byte, row_bytes);
           });
         }
         next_byte += step_bytes;
-        if (next_byte >= row_bytes) next_byte = 0, columns = columns_of(++next_tile);
+        if (next_byte >= row_bytes) {
+          next_byte = 0, next_tile = tiles.after(vendor::first_argument(product), next_tile),
+          --tiles_to_fill;
+          columns = columns_of(next_tile);
+        }
       }
       is_async ? vendor::commit_copies() : vendor::sync_block();
     };
@@ -76,24 +91,37 @@ struct TiledLoop {
     for (int stage = 0; stage < stages - 1; ++stage) fetch(stage);
 
     unsigned stage = 0;
-    for (int tile = tiles.begin; tile < tiles.end; ++tile) {
+    for (int tile = tiles.begin; tile >= 0;
+         tile = tiles.after(vendor::first_argument(product), tile)) {
       Sum sums[kThreadRows][kThreadColumns] = {};
       JAX_OPS_ROLLED
-      for (int left = steps; left > 0; --left, stage = (stage + 1) % stages) {
+      for (int left = row_bytes; left > 0; left -= step_bytes, stage = (stage + 1) % stages) {
         if (is_async) vendor::wait_copies<kTiledSlices / kSlicesAtOnce - 2>();
         vendor::sync_block();  // Everyone's copies are in, and everyone has left the last stage.
         fetch((stage + stages - 1) % stages);
-        each_slice(stage, [&](Slice a, Slice b, int) { Layout::multiply(sums, a, b); });
+        each_slice(stage, [&](Slice a, Slice b, int byte) {
+          if constexpr (kDifferences) {
+            Layout::subtract_squares(sums, a, b, left - byte);
+          } else {
+            Layout::multiply(sums, a, b);
+          }
+        });
       }
       Acc values[kThreadRows][kThreadColumns];
-      unrolled<kThreadRows>(
-          [&](int r) { unrolled<kThreadColumns>([&](int c) { values[r][c] = sums[r][c]; }); });
+      unrolled<kThreadRows>([&](int r) {
+        unrolled<kThreadColumns>([&](int c) {
+          values[r][c] =
+              kDifferences ? fmax(Acc(sums[r][c]), -ScalarMath<Acc>::kInfinity) : sums[r][c];
+        });
+      });
       epilogue.add(values, tile * kColumns);
     }
     epilogue.finish();
   }
 
  private:
+  static constexpr bool kDifferences = std::is_same_v<Layout, gpu::DifferenceInstruction<T>>;
+
   // The packs that one thread copies of kCount rows. Past K come zeros. Past the last row it
   // repeats, and the epilogue drops what that gives.
   template <int kCount>

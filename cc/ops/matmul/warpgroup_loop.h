@@ -34,7 +34,6 @@ struct Feed {
   Form form;
   bool is_across;
   int boxes, box_depth;
-  uint32_t items;
 };
 
 // Warpgroup w has rows 64w to 64w + 63, as `QuadLayout` says. There are two shapes of loop:
@@ -65,10 +64,10 @@ class WarpgroupLoop {
     feed.form = form_of(product.rows.dtype, feed.is_across);
     feed.boxes = boxes_in_depth(product);
     feed.box_depth = kBoxBytes / size_of(product.rows.dtype);
-    feed.items = Item::count(product, kRows);
-    const int64_t blocks = min<int64_t>(feed.items, current_device().multiprocessors);
+    const Product dealt =
+        deal(product, kRows, kTileColumns, 4 * kThreadColumns, current_device().multiprocessors);
     const int shared_bytes = alignof(Shared) + sizeof(Shared) + scratch_bytes;
-    vendor::launch(kernel, {blocks, kThreads, shared_bytes}, stream, product, feed, more...);
+    vendor::launch(kernel, {dealt.blocks, kThreads, shared_bytes}, stream, dealt, feed, more...);
   }
 
   // The bytes that `launch` was asked for, aligned for boxes.
@@ -118,7 +117,8 @@ class WarpgroupLoop {
   JAX_OPS_DEVICE static void produce(const Product& product, const Feed& feed, Shared& ring) {
     const RowSpace& space = product.space;
     uint32_t slice = 0;
-    for (uint32_t number = blockIdx.x, turn = 0; number < feed.items; number += gridDim.x, ++turn) {
+    for (uint32_t number = blockIdx.x, turn = 0; number < product.items;
+         number += gridDim.x, ++turn) {
       const Item item(product, number, kRows);
       const TileRange tiles(product, item.split, kTileColumns);
       const int rows = matrix_number(product, product.rows, item.group, space.rows * product.depth);
@@ -132,7 +132,7 @@ class WarpgroupLoop {
                          {rows, item.first_row, box * feed.box_depth});
         }
       }
-      for (int tile = tiles.begin; tile < tiles.end; ++tile) {
+      for (int tile = tiles.begin; tile >= 0; tile = tiles.after(product, tile)) {
         const int first = tile * kTileColumns;
         for (int k = 0; k < product.depth; k += feed.box_depth, ++slice) {
           const int stage = slice % kRing;
@@ -156,13 +156,14 @@ class WarpgroupLoop {
                                      Make make) {
     const int warpgroup = __shfl_sync(~0u, threadIdx.x / 128, 0);
     uint32_t slice = 0;
-    for (uint32_t number = blockIdx.x, turn = 0; number < feed.items; number += gridDim.x, ++turn) {
+    for (uint32_t number = blockIdx.x, turn = 0; number < product.items;
+         number += gridDim.x, ++turn) {
       const Item item(product, number, kRows);
       const TileRange tiles(product, item.split, kTileColumns);
       auto epilogue = make(item);
       if (kResident) ring.rows_filled.wait(turn);
-      for (int tile = tiles.begin; tile < tiles.end; ++tile) {
-        const auto finish = [&](const Sums& sums, int offset) {
+      for (int tile = tiles.begin; tile >= 0; tile = tiles.after(product, tile)) {
+        const auto finish = [&](const Sums& sums, int offset) __attribute__((always_inline)) {
           Values values;
           to_floats(sums, feed.form, values);
           epilogue.add(values, tile * kTileColumns + offset);

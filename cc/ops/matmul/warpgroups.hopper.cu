@@ -19,6 +19,7 @@ template <int kResident>
 void launch_for(const Product& product, Epilogue epilogue, Stream stream) {
   using Loop = WarpgroupLoop<kResident>;
   const auto kernel = epilogue == Epilogue::kMax      ? warpgroups<Epilogue::kMax, Loop>
+                      : epilogue == Epilogue::kBest   ? warpgroups<Epilogue::kBest, Loop>
                       : epilogue == Epilogue::kArgMax ? warpgroups<Epilogue::kArgMax, Loop>
                                                       : warpgroups<Epilogue::kLogSumExp, Loop>;
   Loop::launch(kernel, product, 0, stream);

@@ -58,7 +58,9 @@ def float_dtype(name: str, value: Any) -> DType:
     return np.dtype(jax.dtypes.canonicalize_dtype(dtype))
 
 
-def number(name: str, value: Any, *, minimum: float = -math.inf) -> float:
+def number(
+    name: str, value: Any, *, minimum: float = -math.inf, maximum: float = math.inf
+) -> float:
     """A finite number that is known while tracing."""
     _require_static(name, value)
     try:
@@ -69,10 +71,44 @@ def number(name: str, value: Any, *, minimum: float = -math.inf) -> float:
         result = math.inf
     except (TypeError, ValueError):
         raise TypeError(f"{name} is {value!r}; pass a real number") from None
-    if not math.isfinite(result) or result < minimum:
+    if not math.isfinite(result) or not minimum <= result <= maximum:
         bound = f" of at least {minimum:g}" if math.isfinite(minimum) else ""
+        bound += f" and at most {maximum:g}" if math.isfinite(maximum) else ""
         raise ValueError(f"{name} is {result}; pass a finite number{bound}")
     return result
+
+
+def integer(name: str, value: Any) -> int:
+    _require_static(name, value)
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} is {value!r}; pass an int") from None
+
+
+def scalar(name: str, value: Any) -> jax.Array:
+    """One real number, which may be traced."""
+    found = array(name, value)
+    if found.ndim or jnp.iscomplexobj(found):
+        raise ValueError(f"{name} is {jax.typeof(found)}; pass one real number")
+    return found
+
+
+def require_broadcast(name: str, value: jax.Array, shape: tuple[int, ...], whose: str) -> None:
+    pairs = zip(value.shape[::-1], shape[::-1], strict=False)
+    if value.ndim > len(shape) or any(size not in (1, full) for size, full in pairs):
+        raise ValueError(
+            f"{name} has shape {value.shape}, but {shape} is that of {whose}; "
+            f"pass a {name} that broadcasts to it, such as one of shape {shape[-1:]}"
+        )
+
+
+def mask(name: str, value: Any, shape: tuple[int, ...], whose: str) -> jax.Array:
+    found = array(name, value)
+    if found.dtype != bool:
+        raise TypeError(f"{name} has dtype {found.dtype}; pass booleans, for example {name} != 0")
+    require_broadcast(name, found, shape, whose)
+    return found
 
 
 def flag(name: str, value: Any) -> bool:

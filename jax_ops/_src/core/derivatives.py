@@ -23,14 +23,15 @@ _TANGENT = "d_"
 def define(
     operation: Operation[Options],
     *,
-    saves: Callable[[Names, Names, Options], Collection[str]],
+    saves: Callable[[Arrays, Names, Options, Names], Collection[str]],
     pushforward: Callable[[Arrays, Arrays, Names, Options], Arrays],
     pullback: Callable[[Arrays, Arrays, Mapping[str, Shaped], Options], Arrays],
 ) -> None:
     """Defines the derivatives of `operation`. Tangents go by the names of their primals.
 
     Args:
-      saves: from the names of a call's operands and results, those that its derivatives need.
+      saves: from a call's operands, its results' names, its options and the names of the operands
+        that have tangents, the names of what its derivatives need.
       pushforward: from those, and the operands' nonzero tangents, the named results' tangents.
       pullback: from those, the results' nonzero cotangents and the operands that want one, the
         operands' cotangents. One left out is zero; one of a broadcast shape is summed here.
@@ -58,7 +59,7 @@ def define(
         signature = operation.signature(options)
         values = dict(zip(operands, primals, strict=True))
         moving = nonzero(operands, tangents)
-        to_save = saves(operands, results, options)
+        to_save = saves(values, results, options, tuple(moving))
         wanted = [name for name in signature.results if name in (*results, *to_save)]
         values |= operation(values, wanted, options)
         moved = [

@@ -39,15 +39,20 @@ def call(
     results: Mapping[str, Shaped],
     *,
     workspace_bytes: int = 0,
+    in_place: Mapping[str, str] | None = None,
     **attributes: Any,
 ) -> Arrays:
-    """Calls a handler, which finds its buffers by name. XLA allocates the workspace."""
+    """Calls a handler, which finds its buffers by name. XLA allocates the workspace.
+
+    `in_place` names, for an operand, the result that takes its buffer. XLA copies it if need be.
+    """
     types = {name: jax.ShapeDtypeStruct(like.shape, like.dtype) for name, like in results.items()}
     if workspace_bytes:
         types["workspace"] = jax.ShapeDtypeStruct((workspace_bytes,), np.uint8)
-    values = jax.ffi.ffi_call(f"jax_ops_{target}", list(types.values()))(
-        *operands.values(), operands=" ".join(operands), results=" ".join(types), **attributes
-    )
+    aliases = {[*operands].index(a): [*types].index(b) for a, b in (in_place or {}).items()}
+    values = jax.ffi.ffi_call(
+        f"jax_ops_{target}", list(types.values()), input_output_aliases=aliases
+    )(*operands.values(), operands=" ".join(operands), results=" ".join(types), **attributes)
     return dict(zip(results, values, strict=False))
 
 

@@ -43,7 +43,7 @@ class Operation(Generic[Options]):
     ) -> None:
         self.name = name
         self.signature = functools.lru_cache(maxsize=256)(signature)
-        self._plain = plain
+        self.definition = plain
         self._kernel = kernel
         self._steps = steps
         self.primitive = primitive = Primitive(f"jax_ops_{name}")
@@ -72,7 +72,7 @@ class Operation(Generic[Options]):
         types = self._result_types(avals, results, options)
 
         def compute(operands: Arrays) -> Arrays:
-            values = self._plain(operands, results, options)
+            values = self.definition(operands, results, options)
             return {name: jnp.broadcast_to(values[name], types[name].shape) for name in results}
 
         values = sharding.without_explicit_axes(compute, types)(operands)
@@ -207,7 +207,7 @@ class Operation(Generic[Options]):
             arrays: Arrays, wanted: Mapping[str, Shaped], split: sharding.Assignment
         ) -> Arrays:
             assert kernel
-            return kernel(arrays, wanted, options, Shard(platform, split))
+            return kernel(arrays, wanted, options, Shard(platform, split, axes.sizes))
 
         return lowering.lower(ctx, values, axes, plain, local if kernel else None)
 

@@ -27,6 +27,17 @@ class Shard:
 
     platform: str
     assignment: sharding.Assignment
+    sizes: Mapping[str, int]
+    """Of the whole axes."""
+
+    def padded_size(self, axis: str) -> int:
+        """Of all the shards together, which is more than the axis has if they do not divide it."""
+        shards = math.prod(map(jax.lax.axis_size, self.assignment.get(axis, ())))
+        return -(-self.sizes[axis] // shards) * shards
+
+    def sum(self, axis: str, part: jax.Array) -> jax.Array:
+        mesh_axes = self.assignment.get(axis)
+        return jax.lax.psum(part, mesh_axes) if mesh_axes else part
 
     def first(self, axis: str, size: int) -> Any:
         """The index in the whole axis at which this shard, of `size` elements, starts."""

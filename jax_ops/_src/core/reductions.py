@@ -29,6 +29,7 @@ FIELDS = {
     # Only other operations ask for these. The sum of exp(x - level) is "exponentials".
     "level": _EXPONENTIALS,
     "exponentials": _EXPONENTIALS,
+    "depths": (*_EXPONENTIALS, "depths"),  # The sum of exp(x - level) * (level - x).
     "abs_argmax": ("abs_max", "abs_argmax"),
     "count": ("count",),
 }
@@ -105,6 +106,13 @@ def field(x: jax.Array, name: str, axis: int, mask: jax.Array | None) -> jax.Arr
     return reduce(x, "sum_squares" if name == "squares" else name, axis, mask)
 
 
+def at_level(parts: Arrays, name: str, level: jax.Array) -> jax.Array:
+    """The parts' "exponentials" or "depths" together, measured from a level at or above theirs."""
+    rises = (level[..., None, :] - parts["level"]).clip(max=1e4)
+    own = parts[name] + parts["exponentials"] * rises if name == "depths" else parts[name]
+    return (own * jnp.exp(-rises)).sum(-2)
+
+
 def finish(parts: Arrays, name: str) -> jax.Array:
     """From fields of shape (..., parts, rows), whose parts are in the order of their columns."""
     if name in INDICES:
@@ -127,8 +135,7 @@ def finish(parts: Arrays, name: str) -> jax.Array:
         case "level":
             return parts[name].max(-2)
         case "exponentials":
-            drops = parts["level"] - parts["level"].max(-2, keepdims=True)
-            return (parts[name] * jnp.exp(drops)).sum(-2)
+            return at_level(parts, name, finish(parts, "level"))
         case "logsumexp":
             return finish(parts, "level") + jnp.log(finish(parts, "exponentials"))
         case _:

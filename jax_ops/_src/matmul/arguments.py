@@ -77,7 +77,7 @@ def prepare(
         given["scale"] = scale
     operands = {name: checks.array(name, value) for name, value in given.items()}
     dtype = _operand_dtype(operands["a"], operands["b"])
-    rounded_to, exact = _precision(precision)
+    rounded_to, exact = read_precision(precision)
     product_dtype = dtype if dtype in checks.FLOATS else np.dtype(np.float32)
     wide = checks.accumulator(product_dtype)
     rank = max(operands["a"].ndim, operands["b"].ndim, 2)
@@ -98,10 +98,7 @@ def prepare(
     )
     shape = _product_shape(operands, options)
     _check_epilogue(operands, shape)
-    if any(isinstance(size, int) and size > 2**31 - 1024 for size in shape[-2:]):
-        raise ValueError(
-            f"the product has shape {shape}; pass operands whose sides are below 2^31 - 1024"
-        )
+    require_indexable(shape)
     dtype = jnp.dtype(rounded_to) if rounded_to and dtype == np.float32 else dtype
     return Call(operands, options, dtype, shape)
 
@@ -122,11 +119,11 @@ def _operand_dtype(a: jax.Array, b: jax.Array) -> DType:
     return checks.promote(*floats) if floats else np.dtype(np.int8)
 
 
-def _precision(precision: Any) -> tuple[str | None, bool]:
+def read_precision(precision: Any) -> tuple[str | None, bool]:
     """What float32 operands are first rounded to, if anything, and whether TF32 is ruled out."""
     chosen = jax.config.jax_default_matmul_precision if precision is None else precision  # type: ignore[attr-defined]
     if isinstance(chosen, tuple | list) and len(chosen) == 2:
-        return None, any(_precision(each)[1] for each in chosen)
+        return None, any(read_precision(each)[1] for each in chosen)
     if isinstance(chosen, jax.lax.DotAlgorithm):
         name = jnp.dtype(chosen.lhs_precision_type).name
         is_rounded = name in _ROUNDED_TO.values() and chosen.num_primitive_operations == 1
@@ -161,21 +158,21 @@ def _product_shape(operands: Arrays, options: ProductOptions) -> Shape:
 
 
 def _check_epilogue(operands: Arrays, shape: Shape) -> None:
-    if "scale" in operands and (operands["scale"].ndim or jnp.iscomplexobj(operands["scale"])):
-        raise ValueError(f"scale is {jax.typeof(operands['scale'])}; pass one real number")
     for name, array in operands.items():
-        if name in ("a", "b", "scale"):
-            continue
-        if name != "where":
+        if name == "scale":
+            checks.scalar(name, array)
+        elif name == "where":
+            checks.mask(name, array, shape, "the product")
+        elif name not in ("a", "b"):
             checks.require_floats(name, array, any_width=True)
-        elif array.dtype != bool:
-            raise TypeError(f"where has dtype {array.dtype}; pass booleans, for example where != 0")
-        pairs = zip(array.shape[::-1], shape[::-1], strict=False)
-        if array.ndim > len(shape) or any(size not in (1, full) for size, full in pairs):
-            raise ValueError(
-                f"{name} has shape {array.shape}, but the product has shape {shape}; "
-                f"pass a {name} that broadcasts to it, such as one of shape {shape[-1:]}"
-            )
+            checks.require_broadcast(name, array, shape, "the product")
+
+
+def require_indexable(shape: Shape) -> None:
+    if any(isinstance(size, int) and size > 2**31 - 1024 for size in shape[-2:]):
+        raise ValueError(
+            f"the product has shape {shape}; pass operands whose sides are below 2^31 - 1024"
+        )
 
 
 # Jitted so that an eager call is one dispatch, whatever reshapes and casts surround the primitive.
@@ -198,7 +195,7 @@ def _run(
                 array.dtype in checks.FLOATS and array.dtype.itemsize <= options.wide.itemsize
             )
             array = array if is_readable and name != "scale" else array.astype(options.wide)
-        missing = leading + len(options.axes_of(name)) - array.ndim
+        missing = leading + len(options.axes_of(_RENAMED.get(name, name))) - array.ndim
         return jnp.expand_dims(array, tuple(range(missing)))
 
     return function(

@@ -39,37 +39,40 @@ class Chunk(NamedTuple):
             axis = len(like.shape) - len(core) + core.index(axis)
         return axis if like.shape[axis] != 1 else None
 
-    def cut(self, axis: Axis, start: Any, length: int, totals: Arrays) -> "Chunk":
+    def cut(self, axis: Axis, start: Any, length: int) -> "Chunk":
         def operand(name: str, array: jax.Array) -> jax.Array:
             at = self.position(axis, name, array)
             return array if at is None else jax.lax.dynamic_slice_in_dim(array, start, length, at)
 
-        def result(name: str, total: jax.Array) -> Shaped:
-            at = self.position(axis, name, total)
-            shape = [length if i == at else size for i, size in enumerate(total.shape)]
-            return jax.ShapeDtypeStruct(shape, total.dtype)
+        def result(name: str, like: Shaped) -> Shaped:
+            at = self.position(axis, name, like)
+            shape = [length if i == at else size for i, size in enumerate(like.shape)]
+            return jax.ShapeDtypeStruct(shape, self.options.wide if at is None else like.dtype)
 
         return Chunk(
             {name: operand(name, array) for name, array in self.operands.items()},
-            {name: result(name, total) for name, total in totals.items()},
+            {name: result(name, like) for name, like in self.results.items()},
             self.options,
             {side: first + start if side == axis else first for side, first in self.corner.items()},
         )
 
+    def extent(self, axis: Axis) -> int:
+        if isinstance(axis, str):
+            return self.options.size_of(axis, self.operands)
+        return self.leading[axis]
 
-def over_chunks(
-    compute: Callable[[Chunk], Arrays], whole: Chunk, sides: str, element_bytes: int
-) -> Arrays:
-    """Joins the chunks' results along the axes that they have, and sums them over the others.
 
-    `compute` takes `element_bytes` for each combination of the leading axes and `sides`, which are
-    the axes that may be cut.
-    """
-    extents: dict[Axis, int] = dict(enumerate(whole.leading))
-    extents |= {side: whole.options.size_of(side, whole.operands) for side in sides}
-    pieces = math.prod(extents.values()) * element_bytes / BUDGET_BYTES
+Cut = tuple[Axis, int] | None
+"""An axis and the length of its pieces, or None for a chunk that is small enough."""
+
+
+def best_cut(whole: Chunk, sides: str, element_bytes: int, budget: int | None = None) -> Cut:
+    """For work that takes `element_bytes` for each combination of the leading axes and `sides`."""
+    axes: list[Axis] = [*range(len(whole.leading)), *sides]
+    extents = {axis: whole.extent(axis) for axis in axes}
+    pieces = math.prod(extents.values()) * element_bytes / (budget or BUDGET_BYTES)
     if pieces <= 1 or max(extents.values()) == 1:
-        return compute(whole)
+        return None
 
     def cost(axis: Axis) -> tuple[bool, int]:
         """One cut should be enough, and leave the least for every chunk to go through again."""
@@ -78,28 +81,58 @@ def over_chunks(
         return extents[axis] < pieces, sum(math.prod(like.shape) for like in repeated)
 
     axis = min((axis for axis, extent in extents.items() if extent > 1), key=cost)
-    length = max(int(extents[axis] / pieces), 1)
-    length -= length % 128 if length > 128 else 0
+    return axis, even_length(extents[axis], int(extents[axis] / pieces))
 
-    def add(totals: Arrays, start: Any, length: int) -> Arrays:
-        found = over_chunks(compute, whole.cut(axis, start, length, totals), sides, element_bytes)
 
-        def added(name: str, total: jax.Array) -> jax.Array:
-            at, part = whole.position(axis, name, total), found[name].astype(total.dtype)
-            if at is None:
-                return total + part
+def even_length(extent: int, longest: int) -> int:
+    """Of the fewest pieces, about equal, and whole tiles if they can be."""
+    unit = 128 if longest >= 128 else 1
+    count = -(-extent // max(longest - longest % unit, 1))
+    return -(-extent // (count * unit)) * unit
+
+
+def over_chunks(
+    compute: Callable[[Chunk], Arrays], whole: Chunk, sides: str, element_bytes: int
+) -> Arrays:
+    return over_cuts(compute, whole, lambda chunk: best_cut(chunk, sides, element_bytes), {})
+
+
+def over_cuts(
+    compute: Callable[[Chunk], Arrays], whole: Chunk, choose: Callable[[Chunk], Cut], into: Arrays
+) -> Arrays:
+    """Joins the chunks' results along the axes that they have, and sums them over the others.
+
+    Those that `into` has are added to it.
+    """
+    if not (cut := choose(whole)):
+        found = compute(whole)
+        found = {name: found[name].astype(like.dtype) for name, like in whole.results.items()}
+        return {name: into[name] + part if name in into else part for name, part in found.items()}
+    axis, length = cut
+    places = {name: whole.position(axis, name, like) for name, like in whole.results.items()}
+
+    def add(whole: Chunk, totals: Arrays, start: Any, length: int) -> Arrays:
+        so_far = {name: totals[name] for name in totals if places[name] is None}
+        so_far |= {
+            name: jax.lax.dynamic_slice_in_dim(totals[name], start, length, at)
+            for name in into
+            if (at := places[name]) is not None
+        }
+        found = over_cuts(compute, whole.cut(axis, start, length), choose, so_far)
+
+        def placed(name: str, part: jax.Array, at: int) -> jax.Array:
+            shape = whole.results[name].shape
+            total = totals[name] if name in totals else jnp.zeros_like(part, shape=shape)
             return jax.lax.dynamic_update_slice_in_dim(total, part, start, at)
 
-        return {name: added(name, total) for name, total in totals.items()}
+        return {n: found[n] if at is None else placed(n, found[n], at) for n, at in places.items()}
 
-    def zeros(name: str, like: Shaped) -> jax.Array:
-        dtype = whole.options.wide if whole.position(axis, name, like) is None else like.dtype
-        # Inside `shard_map` they must vary as the operands do.
-        return jnp.zeros_like(whole.operands["a"], dtype, like.shape)
-
-    count, rest = divmod(extents[axis], length)
-    totals = {name: zeros(name, like) for name, like in whole.results.items()}
-    totals = jax.lax.fori_loop(
-        jnp.int32(0), jnp.int32(count), lambda i, totals: add(totals, i * length, length), totals
+    # The last chunk goes first. It may be shorter, and it starts the sums, which need no zeros.
+    count = (whole.extent(axis) - 1) // length
+    totals = add(whole, into, count * length, whole.extent(axis) - count * length)
+    # Or XLA may unroll the loop, and hold two chunks at once.
+    totals, operands = jax.lax.optimization_barrier((totals, whole.operands))
+    later = whole._replace(operands=operands)
+    return jax.lax.fori_loop(
+        jnp.int32(0), jnp.int32(count), lambda i, sums: add(later, sums, i * length, length), totals
     )
-    return add(totals, count * length, rest) if rest else totals

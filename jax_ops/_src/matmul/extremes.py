@@ -1,59 +1,56 @@
-"""Gradients of maxima and minima: one element of each row, gathered, and its gradient scattered."""
+"""Gradients of extremes and of the k best: a few elements of each row, gathered and scattered."""
 
 import math
-from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
 
 from jax_ops._src.core import reductions
+from jax_ops._src.core.backward import cotangents_in
 from jax_ops._src.core.signature import Arrays, Shape, Shaped, sum_to
 from jax_ops._src.core.unary import UNARY
 from jax_ops._src.matmul import reference
-from jax_ops._src.matmul.chunks import Chunk
+from jax_ops._src.matmul.chunks import Chunk, over_chunks
 
 
-def can_index(*named: Mapping[str, Shaped]) -> bool:
-    return all(math.prod(like.shape) < 2**31 for arrays in named for like in arrays.values())
+def gradients(whole: Chunk) -> Arrays:
+    def of_all(chunk: Chunk) -> Arrays:
+        each = [_of_one(name, chunk) for name in cotangents_in(chunk.operands)]
+        return jax.tree.map(lambda first, *rest: sum(rest, first), *each)
+
+    picks = whole.operands["indices"].shape[-1] if "indices" in whole.operands else 1
+    row_bytes = 4 * whole.options.wide.itemsize * picks * (whole.extent("k") + 2)
+    return over_chunks(of_all, whole, whole.options.kept, row_bytes)
 
 
-def gradients(chunk: Chunk) -> Arrays:
-    each = [_of_one(name, chunk) for name in reference.cotangents_in(chunk.operands)]
-    return jax.tree.map(lambda first, *rest: sum(rest, first), *each)
-
-
-def _of_one(extreme: str, chunk: Chunk) -> Arrays:
+def _of_one(result: str, chunk: Chunk) -> Arrays:
     operands, results, options, corner = chunk
-    leading, rank = chunk.leading, len(chunk.leading)
-    shape = (*leading, options.size_of(options.kept, operands))
-    chosen = operands[reductions.INDEX_OF[extreme]] - corner[options.reduced]
-    size = options.size_of(options.reduced, operands)
-    place = {
-        options.kept: reference.places(shape, -1),
-        options.reduced: jnp.broadcast_to(chosen.clip(0, size - 1), shape),
-    }
+    if result == "values":
+        chosen, cotangent = operands["indices"], operands["d_values"]
+    else:
+        chosen, cotangent = (
+            operands[n][..., None] for n in (reductions.INDEX_OF[result], f"d_{result}")
+        )
+    rank, size = len(chunk.leading), chunk.extent(options.reduced)
+    shape = (*chunk.leading, chunk.extent(options.kept), chosen.shape[-1])
+    chosen = jnp.broadcast_to(chosen - corner[options.reduced], shape)
+    place = {options.kept: reference.places(shape, -2), options.reduced: chosen.clip(0, size - 1)}
 
-    def flat_places(name: str, like: Shaped) -> tuple[jax.Array, Shape]:
-        """Where each row's element is, in the array as a table with K along its rows."""
-        axes = options.axes_of(name)
-        core = [
-            (place[axis], n) for axis, n in zip(axes, like.shape[rank:], strict=True) if axis != "k"
-        ]
-        outer = [(reference.places(shape, axis), n) for axis, n in enumerate(like.shape[:rank])]
-        flat = jnp.zeros(shape, jnp.int32)
-        for index, extent in outer + core:
-            flat = flat if extent == 1 else flat * extent + index
-        return flat, tuple(extent for _, extent in outer + core)
+    def places_in(name: str, like: Shaped) -> tuple[tuple[jax.Array, ...], Shape]:
+        """Where each element is, and the array's shape, both without K."""
+        core = zip(options.axes_of(name), like.shape[rank:], strict=True)
+        axes = [(reference.places(shape, axis), n) for axis, n in enumerate(like.shape[:rank])]
+        axes += [(place[axis], n) for axis, n in core if axis != "k"]
+        return tuple(index * (n > 1) for index, n in axes), tuple(n for _, n in axes)
 
     def depth_last(name: str, array: jax.Array) -> jax.Array:
         return array.swapaxes(-1, -2) if options.axes_of(name).startswith("k") else array
 
     def gather(name: str) -> jax.Array:
-        flat, table = flat_places(name, operands[name])
-        array = depth_last(name, operands[name])
-        picked = (
-            array.reshape(-1, *array.shape[len(table) :]).at[flat].get(mode="promise_in_bounds")
-        )
+        if name == "scale":
+            return jnp.broadcast_to(operands[name][..., None, None], shape)
+        at, _ = places_in(name, operands[name])
+        picked = depth_last(name, operands[name]).at[at].get(mode="promise_in_bounds")
         return picked if name == "where" else picked.astype(options.wide)
 
     # Another device may hold the element, and a row with nothing left has none.
@@ -62,13 +59,11 @@ def _of_one(extreme: str, chunk: Chunk) -> Arrays:
         counts &= place["m"] + corner["m"] != place["n"] + corner["n"]
 
     def weighted(picked: Arrays) -> jax.Array:
-        before = (picked["a"] * picked["b"]).sum(-1) * picked.get("scale", 1) + picked.get(
-            "bias", 0
-        )
+        a, b = picked["a"], picked["b"]
+        product = (-jnp.square(a - b) if options.differences else a * b).sum(-1)
+        before = product * picked.get("scale", 1) + picked.get("bias", 0)
         value = UNARY[options.activation](before) + picked.get("residual", 0)
-        return (
-            operands[f"d_{extreme}"] * (jnp.abs(value) if extreme == "abs_max" else value)
-        ).sum()
+        return (cotangent * (jnp.abs(value) if result == "abs_max" else value)).sum()
 
     found = jax.grad(weighted)(
         {name: gather(name) for name in reference.DIFFERENTIABLE if name in operands}
@@ -78,31 +73,32 @@ def _of_one(extreme: str, chunk: Chunk) -> Arrays:
         values = found[name[2:]]
         values = jnp.where(counts if values.ndim == counts.ndim else counts[..., None], values, 0)
         if name == "d_scale":
-            return sum_to(values.sum(-1), like.shape)
-        flat, table = flat_places(name, like)
+            return sum_to(values.sum((-2, -1)), like.shape)
+        at, table = places_in(name, like)
         depth = values.shape[len(shape) :]
         if options.reduced not in options.axes_of(name):
-            return depth_last(name, sum_to(values, (*table, *depth)))
-        summed = _segment_sum(values.reshape(flat.size, -1), flat.ravel(), math.prod(table))
-        return depth_last(name, summed.reshape(*table, *depth))
+            return depth_last(name, sum_to(values.sum(-2), (*table, *depth)))
+        at = tuple(index.ravel() for index in at)
+        return depth_last(name, _segment_sum(values.reshape(math.prod(shape), *depth), at, table))
 
     return {name: scatter(name, like) for name, like in results.items()}
 
 
-def _segment_sum(values: jax.Array, segments: jax.Array, count: int) -> jax.Array:
+def _segment_sum(values: jax.Array, at: tuple[jax.Array, ...], table: Shape) -> jax.Array:
     """Sorted, scanned and stored once, because a GPU's scatter-add gives other bits in each run."""
-    order = jnp.argsort(segments, stable=True)
-    segments, values = segments[order], values[order]
-
-    places = jnp.arange(len(segments), dtype=jnp.int32)
+    places = jnp.arange(len(values), dtype=jnp.int32)
+    keys = [index for index, size in zip(at, table, strict=True) if size > 1] or [at[0]]
+    *keys, order = jax.lax.sort((*keys, places), num_keys=len(keys))
+    is_last = jnp.append(jnp.stack([key[1:] != key[:-1] for key in keys]).any(0), True)
+    segments = jnp.cumsum(jnp.roll(is_last, 1), dtype=jnp.int32)
 
     def add_earlier(level: jax.Array, sums: jax.Array) -> jax.Array:
         earlier = places - (1 << level)
         shares_segment = (earlier >= 0) & (segments[earlier.clip(0)] == segments)
-        return sums + jnp.where(shares_segment[:, None], sums[earlier.clip(0)], 0)
+        shares_segment = jnp.expand_dims(shares_segment, tuple(range(1, sums.ndim)))
+        return sums + jnp.where(shares_segment, sums[earlier.clip(0)], 0)
 
-    levels = (len(segments) - 1).bit_length()
-    sums = jax.lax.fori_loop(jnp.int32(0), jnp.int32(levels), add_earlier, values)
-    is_last = segments != jnp.append(segments[1:], jnp.int32(-1))
-    table = jnp.zeros((count, values.shape[1]), values.dtype)
-    return table.at[jnp.where(is_last, segments, count)].set(sums, mode="drop")
+    levels = (len(values) - 1).bit_length()
+    sums = jax.lax.fori_loop(jnp.int32(0), jnp.int32(levels), add_earlier, values[order])
+    last_only = tuple(jnp.where(is_last, i[order], n) for i, n in zip(at, table, strict=True))
+    return jnp.zeros(table + values.shape[1:], values.dtype).at[last_only].set(sums, mode="drop")

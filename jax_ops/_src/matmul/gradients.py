@@ -9,31 +9,23 @@ import jax
 import jax.numpy as jnp
 
 from jax_ops._src.core import reductions
+from jax_ops._src.core.backward import cotangents_in
 from jax_ops._src.core.checks import DType
 from jax_ops._src.core.partitioning import Shard
 from jax_ops._src.core.signature import Arrays, Shaped, sum_to
 from jax_ops._src.matmul import extremes, kernel, launch, reference
 from jax_ops._src.matmul.chunks import Chunk, over_chunks
-from jax_ops._src.matmul.reference import BackwardOptions
+from jax_ops._src.matmul.reference import ProductOptions
 
 
 def backward(
-    operands: Arrays, results: Mapping[str, Shaped], options: BackwardOptions, shard: Shard
+    operands: Arrays, results: Mapping[str, Shaped], options: ProductOptions, shard: Shard
 ) -> Arrays:
-    product = options.product
-    found = _by_best_method(
-        Chunk(operands, results, product, launch.corner_of(operands, product, shard)), shard
-    )
-    return {name: found[name].astype(like.dtype) for name, like in results.items()}
-
-
-def _by_best_method(whole: Chunk, shard: Shard) -> Arrays:
-    operands, results, options, _ = whole
-    used, wide = reference.cotangents_in(operands).keys(), options.wide.itemsize
+    whole = Chunk(operands, results, options, launch.corner_of(operands, options, shard))
+    used, wide = cotangents_in(operands).keys(), options.wide.itemsize
     is_affine = options.activation == "identity"
-    if used <= reductions.INDEX_OF.keys() and extremes.can_index(operands, results):
-        depth = options.size_of("k", operands)
-        return over_chunks(extremes.gradients, whole, options.kept, 4 * wide * (depth + 2))
+    if used <= reductions.INDEX_OF.keys():
+        return extremes.gradients(whole)
     if (
         used <= {"sum", "mean"}
         and is_affine
@@ -138,15 +130,19 @@ def _softmax(chunk: Chunk, factor: jax.Array, dtype: DType, shard: Shard) -> jax
     """Times each row's `factor`. XLA's product rounds otherwise than the one that was summed, and
     the exponential would magnify that."""
     operands, _, options, corner = chunk
-    steps = {"shift": -operands["level"], "factor": factor / operands["exponentials"]}
+    steps = {"exponential": -operands["level"], "factor": factor / operands["exponentials"]}
     steps = {name: jnp.expand_dims(array, options.axis) for name, array in steps.items()}
+    if options.axis == -2:  # The exponential's own term is one for each row.
+        steps |= {
+            "shift": steps["exponential"],
+            "exponential": jnp.zeros_like(steps["exponential"][..., :1]),
+        }
     return kernel.call(
         operands | steps,
         options._replace(axis=-1),
         shard.platform,
         corner,
         product=dtype,
-        exponential=True,
     )["product"]
 
 
@@ -175,7 +171,7 @@ def _cotangent(values: jax.Array, chunk: Chunk, shard: Shard) -> jax.Array:
         return jnp.where(places == row(reductions.INDEX_OF[name]), sign, 0).astype(options.wide)
 
     total = jnp.zeros_like(values)
-    for name in reference.cotangents_in(operands):
+    for name in cotangents_in(operands):
         if name != "product":
             count = row("count") if name in ("mean", "mean_squares", "var") else 1
             total += row(f"d_{name}") / count * slope(name)

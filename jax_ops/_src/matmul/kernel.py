@@ -14,8 +14,18 @@ from jax_ops._src.core.signature import Arrays, Shaped
 from jax_ops._src.core.unary import UNARY
 from jax_ops._src.matmul.reference import ProductOptions
 
-# In the order of `Step` in cc/ops/matmul/arguments.h, and then the mask.
-_PER_ELEMENT = ("bias", "residual", "shift", "factor", "weight", "offset", "where")
+# In the order of `Step` in cc/ops/matmul/arguments.h, and then the masks.
+_PER_ELEMENT = (
+    "bias",
+    "residual",
+    "shift",
+    "exponential",
+    "factor",
+    "weight",
+    "offset",
+    "where",
+    "left_out",
+)
 _THIN_FROM_BYTES = 4 << 20
 
 
@@ -27,19 +37,26 @@ def call(
     *,
     fields: tuple[str, ...] = (),
     product: DType | None = None,
-    exponential: bool = False,
+    k: int = 0,
+    limit: Any = None,
+    again: tuple[jax.Array, jax.Array] | None = None,
 ) -> Arrays:
-    """The fields, of shape (..., splits, kept), and the product if a dtype is given for it.
+    """Runs the kernel. It reduces along its columns, so for axis -2 the operands change places.
 
-    The kernels reduce along their columns, so for axis -2 the operands change places. `corner` is
-    where these operands start in the whole product.
+    Args:
+      corner: where these operands start in the whole product.
+      fields: to return, each of shape (..., splits, kept).
+      product: a dtype in which to return the product.
+      k: if not 0, each split's k best come as "values" and "indices", (..., kept, splits * k).
+      limit: if given, no column from it on counts.
+      again: whether to run at all, and an earlier product, which is returned if not.
     """
+    operands = operands | masks_of(operands, options, corner)
     on_gpu = native.runs_gpu_kernels(platform)
     arrays = {
         name: _per_element(operands[name], options) for name in _PER_ELEMENT if name in operands
     }
-    if "scale" in operands:
-        arrays["scale"] = operands["scale"][..., None, None]
+    arrays |= {n: operands[n][..., None, None] for n in ("scale", "gain") if n in operands}
     row_name, column_name = "ab" if options.axis == -1 else "ba"
     arrays |= {"rows": operands[row_name], "columns": operands[column_name]}
     leading = jnp.broadcast_shapes(*(array.shape[:-2] for array in arrays.values()))
@@ -52,6 +69,7 @@ def call(
     columns_transposed = options.axes_of(column_name)[0] == "k"
     if on_gpu:
         columns_transposed &= _can_stay_across(arrays["columns"], platform)
+        columns_transposed &= not k or _is_affine(arrays, options)  # Or the portable loop runs.
     if not (on_gpu and columns_transposed):
         arrays["columns"] = _factor(
             arrays["columns"], options.axes_of(column_name), options, on_gpu
@@ -70,6 +88,7 @@ def call(
         rows=kept,
         columns=reduced,
         row_bytes=arrays["rows"].shape[-1] * arrays["rows"].dtype.itemsize,
+        k=k,
     )
     made: dict[str, Shaped] = {
         field: jax.ShapeDtypeStruct(
@@ -81,29 +100,57 @@ def call(
         made["product"] = jax.ShapeDtypeStruct(
             (*outer, math.prod(inner) * sizes["m"], sizes["n"]), product
         )
+    list_bytes = 0
+    if k:
+        made["values"] = jax.ShapeDtypeStruct((*outer, kept, splits * k), options.wide)
+        made["indices"] = jax.ShapeDtypeStruct(made["values"].shape, np.int32)
+        list_bytes = on_gpu * native.extension.matmul_list_bytes(
+            groups=math.prod(outer),
+            rows=kept,
+            splits=splits,
+            k=k,
+            accumulator_bytes=options.wide.itemsize,
+            operand_bytes=min(operands["a"].nbytes + operands["b"].nbytes, 256 << 20),
+        )
+    if again:
+        arrays["earlier"] = again[1].reshape(made["product"].shape)
     folding = rows.fold({name: array.shape[:-2] for name, array in arrays.items()}, arrays)
     folded = {name: folding.fold(array) for name, array in arrays.items()}
-    if options.exclude_diagonal:
-        folded["diagonal"] = jnp.asarray(corner[options.kept] - corner[options.reduced], jnp.int32)
+    numbers = {"limit": limit, "gate": again and again[0]}
+    folded |= {name: jnp.asarray(n, jnp.int32) for name, n in numbers.items() if n is not None}
     values = native.call(
         "matmul_reduce",
         folded,
         {n: jax.ShapeDtypeStruct(folding.fold_shape(a.shape), a.dtype) for n, a in made.items()},
+        workspace_bytes=list_bytes,
+        in_place={"earlier": "product"} if again else None,
+        k=np.int64(k),
         splits=np.int64(splits),
         rows_transposed=not on_gpu and options.axes_of(row_name)[0] == "k",
         columns_transposed=columns_transposed,
         swapped=options.axis == -2,
         activation=np.int64(list(UNARY).index(options.activation)),
-        exponential=exponential,
+        differences=options.differences,
         exact=options.exact,
     )
 
     def unfolded(name: str) -> jax.Array:
-        if name == "product":
-            return values[name].reshape(*leading, sizes["m"], sizes["n"])
+        if name not in fields:
+            return values[name].reshape(*leading, sizes["m"], -1)
         return jnp.moveaxis(values[name].reshape(*outer, splits, *inner, -1), len(outer), -2)
 
     return {name: unfolded(name) for name in made}
+
+
+def masks_of(operands: Arrays, options: ProductOptions, corner: Mapping[str, Any]) -> Arrays:
+    """As the kernel takes them: the diagonal is an index to leave out for each row."""
+    masks = {name: operands[name] for name in ("where", "left_out") if name in operands}
+    if options.exclude_diagonal:
+        own = jnp.arange(options.size_of(options.kept, operands), dtype=jnp.int32)
+        own = own.reshape((1,) * (operands["a"].ndim - 2) + (-1,))
+        offset = corner[options.kept] - corner[options.reduced]
+        masks["left_out"] = jnp.expand_dims(own + offset, options.axis)
+    return masks
 
 
 def is_thin(operands: Arrays, options: ProductOptions, platform: str) -> bool:
@@ -134,9 +181,16 @@ def _is_one_row(array: jax.Array, options: ProductOptions) -> bool:
     return array.shape[options.axis] > 1 and not is_full(array)
 
 
+def _is_affine(arrays: Arrays, options: ProductOptions) -> bool:
+    """As in cc/ops/matmul/plan.cc."""
+    rows = [arrays[name] for name in ("bias", "where") if name in arrays]
+    is_plain = options.activation == "identity" and arrays.keys().isdisjoint({"residual", "gain"})
+    return is_plain and all(_is_one_row(array, options) for array in rows)
+
+
 def _joinable_axes(arrays: Arrays, options: ProductOptions) -> int:
     """How many leading axes, from the last, are just more rows, which can share a tile."""
-    if options.axis == -2 or options.exclude_diagonal:
+    if options.axis == -2:
         return 0
 
     def joins(name: str, count: int) -> bool:
@@ -177,4 +231,6 @@ def _per_element(array: jax.Array, options: ProductOptions) -> jax.Array:
     if _is_one_row(array, options):
         missing = -array.shape[options.axis] % native.extension.matmul_tile_columns
         padding[options.axis] = (0, missing)
-    return jnp.pad(array if array.dtype == bool else array.astype(options.wide), padding)
+    return jnp.pad(
+        array.astype(options.wide) if jnp.issubdtype(array.dtype, jnp.floating) else array, padding
+    )

@@ -1,8 +1,6 @@
 """One device's share of a reduced product, and its merge with the other devices'."""
 
-from collections.abc import Iterable, Mapping
-
-import jax.numpy as jnp
+from collections.abc import Collection, Iterable, Mapping
 
 from jax_ops._src.core import reductions
 from jax_ops._src.core.checks import DType
@@ -20,14 +18,22 @@ def corner_of(operands: Arrays, options: ProductOptions, shard: Shard) -> Corner
 def forward(
     operands: Arrays, results: Mapping[str, Shaped], options: ProductOptions, shard: Shard
 ) -> Arrays:
-    is_affine = options.activation == "identity" and "residual" not in operands
-    has_small_bias = "bias" not in operands or not kernel.is_full(operands["bias"])
-    if results.keys() <= {"min", "argmin"} and is_affine and has_small_bias:
-        return _as_maximum(operands, results, options, shard)
+    # min(E) = -max(-E), which has the faster kernel.
+    if results.keys() <= {"min", "argmin"} and "gain" not in (
+        negated := reference.negated(operands, options)
+    ):
+        found = reduce(
+            negated, (name.replace("min", "max") for name in results), None, options, shard
+        )
+        return {name: -found["max"] if name == "min" else found["argmax"] for name in results}
     product = results["product"].dtype if "product" in results else None
-    return reduce(
-        operands, (name for name in results if name != "product"), product, options, shard
-    )
+    names = [name for name in results if name != "product"]
+    if product is not None and names and ("where" in operands or options.exclude_diagonal):
+        # The kernel's reductions overwrite what they leave out.
+        return reduce(operands, names, None, options, shard) | reduce(
+            operands, (), product, options, shard
+        )
+    return reduce(operands, names, product, options, shard)
 
 
 def reduce(
@@ -38,14 +44,7 @@ def reduce(
     shard: Shard,
 ) -> Arrays:
     names, corner = list(names), corner_of(operands, options, shard)
-    fields = reductions.fields_of(names)
-    # A gradient takes "level" back to the kernel, whose product must then have the same bits.
-    if kernel.is_thin(operands, options, shard.platform) and not {"logsumexp", "level"} <= {*names}:
-        parts = _in_one_part(operands, fields, product, options, corner)
-    else:
-        parts = kernel.call(
-            operands, options, shard.platform, corner, fields=fields, product=product
-        )
+    parts = _parts(operands, names, product, options, shard.platform, corner)
     values = {"product": parts.pop("product")} if "product" in parts else {}
     for name in reductions.INDICES:
         if name in parts:
@@ -56,27 +55,27 @@ def reduce(
     return values | {name: reductions.finish(parts, name) for name in names}
 
 
-def _in_one_part(
+def on_one_device(
+    operands: Arrays, names: Collection[str], options: ProductOptions, platform: str, corner: Corner
+) -> Arrays:
+    parts = _parts(operands, names, None, options, platform, corner)
+    return {name: reductions.finish(parts, name) for name in names}
+
+
+def _parts(
     operands: Arrays,
-    fields: Iterable[str],
+    names: Collection[str],
     product: DType | None,
     options: ProductOptions,
+    platform: str,
     corner: Corner,
 ) -> Arrays:
+    fields = reductions.fields_of(names)
+    # A gradient takes "level" back to the kernel, whose product must then have the same bits.
+    if not kernel.is_thin(operands, options, platform) or {"logsumexp", "level"} <= {*names}:
+        return kernel.call(operands, options, platform, corner, fields=fields, product=product)
     values, mask = reference.values_and_mask(operands, options, (corner["m"], corner["n"]))
     parts = {
         name: reductions.field(values, name, options.axis, mask)[..., None, :] for name in fields
     }
     return parts if product is None else parts | {"product": values.astype(product)}
-
-
-def _as_maximum(
-    operands: Arrays, results: Mapping[str, Shaped], options: ProductOptions, shard: Shard
-) -> Arrays:
-    """min(E) = -max(-E), which has the faster kernel."""
-    one = jnp.ones((1,) * (operands["a"].ndim - 2), options.wide)
-    negated = operands | {"scale": -operands.get("scale", one)}
-    if "bias" in operands:
-        negated["bias"] = -operands["bias"]
-    values = reduce(negated, (name.replace("min", "max") for name in results), None, options, shard)
-    return {name: -values["max"] if name == "min" else values["argmax"] for name in results}

@@ -97,8 +97,8 @@ def _multiplies_twice(operands: Arrays, options: ProductOptions, platform: str) 
     """Whether a second product costs less than storing the first in float32 and reading it back."""
     if not native.runs_gpu_kernels(platform) or operands["a"].dtype.itemsize != 2:
         return False
-    has_full_weight = "weight" in operands and kernel.is_full(operands["weight"])
-    if has_full_weight or kernel.is_thin(operands, options, platform):
+    has_full_parameter = any(kernel.is_full(operands[n]) for n in _PARAMETERS if n in operands)
+    if has_full_parameter or kernel.is_thin(operands, options, platform):
         return False
     return options.size_of("k", operands) <= (512 if native.has_warpgroups(platform) else 128)
 
@@ -119,15 +119,8 @@ def _launch(
 
     corner = launch.corner_of(operands, product, shard)
     if twice:
-        steps = operands | {"shift": -center, "factor": factor}
-        found = kernel.call(
-            steps,
-            product,
-            shard.platform,
-            corner,
-            product=product.product_dtype,
-            exponential=is_softmax,
-        )
+        steps = operands | {"exponential" if is_softmax else "shift": -center, "factor": factor}
+        found = kernel.call(steps, product, shard.platform, corner, product=product.product_dtype)
         return {"normalized": found["product"]}
     values = (jnp.exp if is_softmax else jnp.positive)(found["product"] - center) * factor
     if "weight" in operands:

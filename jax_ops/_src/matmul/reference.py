@@ -2,7 +2,7 @@
 
 import functools
 import string
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -14,6 +14,7 @@ from jax_ops._src.core.signature import Arrays, Shape
 from jax_ops._src.core.unary import UNARY
 
 DIFFERENTIABLE = ("a", "b", "scale", "bias", "residual")
+_PER_ELEMENT = ("bias", "residual", "where", "product", "weight", "offset", "left_out")
 
 
 class ProductOptions(NamedTuple):
@@ -28,6 +29,8 @@ class ProductOptions(NamedTuple):
     """Whether float32 operands keep all their bits, rather than those of TF32."""
     wide: DType
     product_dtype: DType
+    differences: bool = False
+    """Whether minus the squared distance between rows stands in for their product."""
 
     @property
     def kept(self) -> str:
@@ -40,27 +43,29 @@ class ProductOptions(NamedTuple):
     def axes_of(self, name: str) -> str:
         """The core axes of an operand, a result, or the gradient of either."""
         name = name.removeprefix("d_")
-        named = {"a": self.a_axes, "b": self.b_axes, "scale": ""}
-        return named.get(name, self.kept if name in reductions.FIELDS else "mn")
+        named = {"a": self.a_axes, "b": self.b_axes, "scale": "", "gain": ""}
+        named |= {"values": "mt", "indices": "mt"}
+        return named.get(name, "mn" if name in _PER_ELEMENT else self.kept)
 
     def size_of(self, axis: str, operands: Arrays) -> int:
         name = "b" if axis == "n" else "a"
         return operands[name].shape[self.axes_of(name).index(axis) - 2]
 
 
-class BackwardOptions(NamedTuple):
-    product: ProductOptions
-    gradients: tuple[tuple[str, DType, tuple[int, ...]], ...]
-    """The name, the dtype and the summed axes of each."""
-
-
 def contract(
-    x: jax.Array, y: jax.Array, core: str, options: ProductOptions, leading: Shape | None = None
+    x: jax.Array,
+    y: jax.Array,
+    core: str,
+    options: ProductOptions,
+    leading: Shape | None = None,
+    dtype: DType | None = None,
 ) -> jax.Array:
     """An einsum over `core`, such as "mk,kn->mn", whose leading axes broadcast without a copy.
 
-    Those of size 1 in `leading` are summed as part of the product.
+    Those of size 1 in `leading` are summed as part of the product. The sums are wide, and are then
+    rounded to `dtype` if one is given.
     """
+    dtype = options.wide if dtype is None else dtype
     if leading is None:
         leading = jnp.broadcast_shapes(x.shape[:-2], y.shape[:-2])
 
@@ -78,20 +83,24 @@ def contract(
         jnp.einsum,
         f"{spec}->{letters(leading)}{out_core}",
         precision="highest" if options.exact else "default",
-        preferred_element_type=options.wide if jnp.issubdtype(x.dtype, jnp.floating) else jnp.int32,
+        preferred_element_type=dtype if jnp.issubdtype(x.dtype, jnp.floating) else jnp.int32,
     )
 
     def widened(*arrays: jax.Array) -> jax.Array:
-        return einsum(*(array.astype(options.wide) for array in arrays))
+        wide = (array.astype(options.wide) for array in arrays)
+        return einsum(*wide, preferred_element_type=options.wide).astype(dtype)
 
     if x.dtype == jnp.bfloat16:  # XLA's CPU back end fails on some batched forms of this product.
         result = jax.lax.platform_dependent(squeezed(x), squeezed(y), cpu=widened, default=einsum)
     else:
         result = einsum(squeezed(x), squeezed(y))
-    return result.reshape(*leading, *result.shape[-2:]).astype(options.wide)
+    return result.reshape(*leading, *result.shape[-2:]).astype(dtype)
 
 
 def multiply(operands: Arrays, options: ProductOptions) -> jax.Array:
+    if options.differences:
+        a, b = (operands[name].astype(options.wide) for name in "ab")
+        return -jnp.square(a[..., None, :] - b[..., None, :, :]).sum(-1)
     return contract(operands["a"], operands["b"], f"{options.a_axes},{options.b_axes}->mn", options)
 
 
@@ -103,7 +112,17 @@ def epilogue(product: jax.Array, operands: Arrays, options: ProductOptions) -> j
     product = UNARY[options.activation](product)
     if "residual" in operands:
         product += operands["residual"].astype(options.wide)
-    return product
+    return product * operands["gain"][..., None, None] if "gain" in operands else product
+
+
+def negated(operands: Arrays, options: ProductOptions) -> Arrays:
+    """The operands of -E. Where it can, the sign joins steps that the faster kernels have."""
+    one = jnp.ones((1,) * (operands["a"].ndim - 2), options.wide)
+    has_full_bias = "bias" in operands and 1 not in operands["bias"].shape[-2:]
+    if options.activation != "identity" or "residual" in operands or has_full_bias:
+        return operands | {"gain": -one}
+    bias = {"bias": -operands["bias"]} if "bias" in operands else {}
+    return operands | {"scale": -operands.get("scale", one)} | bias
 
 
 def places(shape: Shape, axis: int, first: Any = 0) -> jax.Array:
@@ -138,49 +157,4 @@ def forward(operands: Arrays, names: Iterable[str], options: ProductOptions) -> 
         if name == "product"
         else reductions.reduce(values, name, options.axis, mask)
         for name in names
-    }
-
-
-def pushforward(
-    saved: Arrays, tangents: Arrays, names: Collection[str], options: ProductOptions
-) -> Arrays:
-    # Under `vmap`, only one of an operand and its tangent may have the batch.
-    primals, changes = {}, {}
-    for name, tangent in tangents.items():
-        primals[name], changes[name] = jnp.broadcast_arrays(saved[name], tangent)
-    return jax.jvp(lambda moved: forward(saved | moved, names, options), (primals,), (changes,))[1]
-
-
-def cotangents_in(operands: Arrays) -> Arrays:
-    return {n.removeprefix("d_"): array for n, array in operands.items() if n.startswith("d_")}
-
-
-def backward(operands: Arrays, names: Iterable[str], options: BackwardOptions) -> Arrays:
-    cotangents, wide = cotangents_in(operands), options.product.wide
-    leading = jnp.broadcast_shapes(
-        *(a.shape[: a.ndim - len(options.product.axes_of(name))] for name, a in operands.items())
-    )
-
-    def one_for_each(name: str) -> jax.Array:
-        """Members of a batch that share an operand may each want their own gradient of it."""
-        array = operands[name]
-        return jnp.broadcast_to(array.astype(wide), (*leading, *array.shape[len(leading) :]))
-
-    def weighted(primals: Arrays) -> jax.Array:
-        values = forward(
-            operands | primals, cotangents, options.product._replace(product_dtype=wide)
-        )
-        return sum((values[name] * c.astype(wide)).sum() for name, c in cotangents.items())  # type: ignore[return-value]
-
-    wanted = [name.removeprefix("d_") for name in names]
-    floats = [
-        n
-        for n in DIFFERENTIABLE
-        if n in operands and jnp.issubdtype(operands[n].dtype, jnp.floating)
-    ]
-    found = jax.grad(weighted)({name: one_for_each(name) for name in floats})
-    return {
-        name: found[name[2:]].sum(summed, keepdims=True)
-        for name, _, summed in options.gradients
-        if name[2:] in wanted
     }

@@ -97,7 +97,9 @@ backward = Operation(
 )
 
 
-def _saves(operands: Collection[str], _: Collection[str], options: NormOptions) -> tuple[str, ...]:
+def _saves(
+    operands: Arrays, _: Collection[str], options: NormOptions, __: Collection[str]
+) -> tuple[str, ...]:
     statistics = ("mean", "inv_std") if options.center else ("inv_std",)
     return ("total" if "residual" in operands else "x", "weight", *statistics)
 

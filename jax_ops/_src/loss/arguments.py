@@ -1,0 +1,161 @@
+"""Checks the loss's arguments, brings them to the primitive's form, and finishes its results."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_ops._src.core import checks, sharding
+from jax_ops._src.core.signature import Arrays
+from jax_ops._src.loss import reference
+from jax_ops._src.loss.reference import LossOptions
+
+
+class TokenStats(NamedTuple):
+    """For each token. `log_prob` is that of its label, and 0 if that is `ignore_index`."""
+
+    log_prob: jax.Array
+    logsumexp: jax.Array
+    entropy: jax.Array
+    argmax: jax.Array
+
+
+class Request(NamedTuple):
+    options: LossOptions
+    reduction: str
+    ignore_index: int | None
+    low_memory: bool
+    return_stats: bool
+
+
+def check_arrays(arrays: Arrays, b_axes: str) -> None:
+    x, weight, labels = arrays["x"], arrays["weight"], arrays["labels"]
+    for name in ("x", "weight"):
+        checks.require_floats(name, arrays[name])
+    if not jnp.issubdtype(labels.dtype, jnp.integer):
+        raise TypeError(
+            f"labels has dtype {labels.dtype}; pass the integer index of each token's class, "
+            "for example labels.astype(jnp.int32), or labels.argmax(-1) for one-hot rows"
+        )
+    if not x.ndim or weight.ndim != 2 or weight.shape[b_axes.index("k")] != x.shape[-1]:
+        raise ValueError(
+            f"x has shape {x.shape} and weight has shape {weight.shape}; pass x as (..., D), and "
+            "weight as (D, V), or as (V, D) with transpose_weight=True"
+        )
+    tokens, columns = x.shape[:-1], weight.shape[b_axes.index("n")]
+    if columns == 0:
+        raise ValueError(f"weight has shape {weight.shape}; pass one with at least one class")
+    if labels.shape != tokens:
+        raise ValueError(
+            f"labels has shape {labels.shape}, but x has shape {x.shape}; "
+            f"pass labels of shape {tokens}"
+        )
+    if "bias" in arrays:
+        checks.require_floats("bias", arrays["bias"], any_width=True)
+        if arrays["bias"].shape != (columns,):
+            raise ValueError(
+                f"bias has shape {arrays['bias'].shape}, but weight has {columns} classes; "
+                f"pass a bias of shape ({columns},)"
+            )
+    if "token_weights" in arrays:
+        if jnp.iscomplexobj(arrays["token_weights"]):
+            raise TypeError("token_weights is complex; pass real numbers or booleans")
+        checks.require_broadcast("token_weights", arrays["token_weights"], tokens, "the labels")
+
+
+def scalars(**given: Any) -> Arrays:
+    """Those that change anything. Each may be traced, and if it is not, is checked."""
+    found = {}
+    for name, value in given.items():
+        is_traced = isinstance(value, jax.core.Tracer)
+        if name == "softcap" and value is None:
+            continue
+        if not is_traced and (number := checks.number(name, value)) <= 0 and name != "scale":
+            raise ValueError(f"{name} is {number}; pass a number above 0")
+        if is_traced or name == "softcap" or number != 1:
+            found[name] = checks.scalar(name, value)
+    return found
+
+
+def _equals(labels: jax.Array, number: int | None) -> jax.Array:
+    limits = jnp.iinfo(labels.dtype)
+    if number is None or not limits.min <= number <= limits.max:
+        return jnp.zeros_like(labels, bool)
+    return labels == np.array(number, labels.dtype)
+
+
+def _placed_as(array: jax.Array, other: jax.Array) -> jax.Array:
+    return sharding.conform(array, jax.typeof(other).update(dtype=array.dtype))
+
+
+def _parameters(arrays: Arrays, wide: Any) -> Arrays:
+    """cap(scale * product + bias) / temperature, as the primitive's scale, bias and gain."""
+    given = {
+        n: arrays[n].astype(wide)
+        for n in ("scale", "bias", "softcap", "temperature")
+        if n in arrays
+    }
+    found = {name: given[name] for name in ("scale", "bias") if name in given}
+    if (divisor := given.get("softcap", given.get("temperature"))) is not None:
+        found = {name: array / divisor for name, array in ({"scale": 1} | found).items()}
+    if "softcap" in given:
+        found["gain"] = given["softcap"] / given.get("temperature", 1)
+    return found
+
+
+# Jitted so that an eager call is one dispatch, whatever surrounds the primitive.
+@functools.partial(jax.jit, static_argnums=(1, 2), inline=True)
+def run(arrays: Arrays, function: Callable[..., Arrays], request: Request) -> Any:
+    options, wide, labels = request.options, request.options.product.wide, arrays["labels"]
+    size = options.vocab_size or arrays["weight"].shape[options.product.b_axes.index("n")]
+    is_ignored = _equals(labels, request.ignore_index)
+    columns = labels.astype(jnp.int32)
+    is_class = (columns >= 0) & (columns < size) & (columns.astype(labels.dtype) == labels)
+    given = (
+        arrays["token_weights"].astype(wide) if "token_weights" in arrays else jnp.ones((), wide)
+    )
+    counted = jnp.where(is_ignored, 0, _placed_as(given, labels))
+    weights = counted * jnp.where(is_class | (counted == 0), jnp.ones((), wide), jnp.nan)
+
+    operands = {
+        "a": arrays["x"],
+        "b": arrays["weight"],
+        "labels": jnp.where(is_class & ~is_ignored, columns, 0),
+        "token_weights": weights,
+        **_parameters(arrays, wide),
+    }
+    ranks = {name: options.token_axes - 1 + len(options.product.axes_of(name)) for name in operands}
+    is_total = request.reduction != "none" and not request.low_memory
+    names = (
+        *(["total"] if is_total else options.terms),
+        *(TokenStats._fields * request.return_stats),
+    )
+    found = function(
+        {n: jnp.expand_dims(a, tuple(range(ranks[n] - a.ndim))) for n, a in operands.items()},
+        dict.fromkeys(names),
+        options,
+    )
+    if not labels.ndim:
+        found = {name: array[0] for name, array in found.items()}
+
+    if "log_prob" in found:
+        weights, is_class, is_ignored = (
+            _placed_as(a, found["log_prob"]) for a in (weights, is_class, is_ignored)
+        )
+    loss = found["total"] if is_total else reference.token_losses(found, weights, options)
+    if request.reduction != "none":
+        loss = loss.sum()
+    if request.reduction == "mean":
+        count = counted.sum()
+        loss /= jnp.where(count == 0, 1, count)
+    if not request.return_stats:
+        return loss
+    log_prob = found["log_prob"] + jnp.where(is_class, jnp.zeros((), wide), jnp.nan)
+    others = (
+        jnp.where(is_ignored, jax.lax.stop_gradient(found[n]), found[n])
+        for n in ("logsumexp", "entropy")
+    )
+    return loss, TokenStats(jnp.where(is_ignored, 0, log_prob), *others, found["argmax"])

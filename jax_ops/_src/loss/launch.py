@@ -1,0 +1,210 @@
+"""One device's share of the loss: which passes it makes, and in what chunks."""
+
+import functools
+from collections.abc import Mapping
+
+import jax
+import jax.numpy as jnp
+
+from jax_ops._src.core.backward import cotangents_in
+from jax_ops._src.core.partitioning import Shard
+from jax_ops._src.core.signature import Arrays, Shaped
+from jax_ops._src.loss import gradients, reference, statistics
+from jax_ops._src.loss.gradients import RowCotangents
+from jax_ops._src.loss.reference import SLOPES, LossOptions
+from jax_ops._src.loss.statistics import Vocabulary
+from jax_ops._src.matmul import chunks, launch
+from jax_ops._src.matmul.chunks import Chunk
+
+KEEPING_BYTES = 1000 << 20
+RECOMPUTING_BYTES = 208 << 20
+RECOMPUTING_TOKENS = 8192
+# How far the logsumexp may lie above the shift of stored exponentials: about 2^80.
+_LARGEST_RISE = 55.0
+
+
+def _whole(
+    operands: Arrays, results: Mapping[str, Shaped], options: LossOptions, shard: Shard
+) -> tuple[Chunk, Vocabulary]:
+    corner = launch.corner_of(operands, options.product, shard)
+    whole = Chunk(operands, results, options.product, corner)
+    return whole, Vocabulary.of(whole, options.vocab_size or shard.sizes["n"], shard)
+
+
+def forward(
+    operands: Arrays, results: Mapping[str, Shaped], options: LossOptions, shard: Shard
+) -> Arrays:
+    slopes = {f"d_{SLOPES[name]}": like for name, like in results.items() if name in SLOPES}
+    names = [name for name in results if name not in SLOPES and name != "total"]
+    names += options.terms if slopes or "total" in results else ()
+    names = list(dict.fromkeys(names))
+    whole, vocabulary = _whole(operands, slopes, options, shard)
+    if slopes:
+        found = _with_slopes(whole, vocabulary, names, options)
+        found |= {f"slope_{name[2:]}": found[name] for name in slopes}
+    else:
+        parts = statistics.run_kernel(
+            whole, vocabulary, {}, fields=statistics.fields_for(names, operands)
+        )
+        label_logit = statistics.label_logits(whole, vocabulary)
+        found = statistics.finish(whole, vocabulary, parts, label_logit, names)
+    if "total" in results:  # The frame sums it over the shards of the vocabulary too.
+        total = reference.total_of(found, operands["token_weights"], options)
+        found["total"] = jnp.where(vocabulary.first == 0, total, 0)
+    return {name: jnp.broadcast_to(found[name], like.shape) for name, like in results.items()}
+
+
+def _cotangents_of_total(found: Arrays, weights: jax.Array, options: LossOptions) -> Arrays:
+    terms = {name: found[name] for name in options.terms}
+    return jax.grad(lambda terms: reference.token_losses(terms, weights, options).sum())(terms)
+
+
+def _with_slopes(
+    whole: Chunk, vocabulary: Vocabulary, names: list[str], options: LossOptions
+) -> Arrays:
+    """The statistics and the total's gradients in three products, a chunk of tokens at a time."""
+    product, platform = options.product, vocabulary.shard.platform
+    keeps_logits = gradients.needs_logits(whole, options.terms, platform)
+    dtype = gradients.factor_dtype(product, platform)
+
+    def compute(chunk: Chunk) -> Arrays:
+        tokens, weights = reference.without_garbage(chunk.operands), chunk.operands["token_weights"]
+        chunk = chunk._replace(operands=chunk.operands | {"a": tokens})
+        label_logit = statistics.label_logits(chunk, vocabulary)
+        # The exponentials need a shift before their sum is known, and the label's logit is near.
+        guess = jnp.nan_to_num(label_logit)
+        parts = statistics.run_kernel(
+            chunk,
+            vocabulary,
+            {} if keeps_logits else {"exponential": -guess},
+            fields=statistics.fields_for(names, chunk.operands),
+            product=product.wide if keeps_logits else dtype,
+        )
+        stored = parts.pop("product")
+        found = statistics.finish(chunk, vocabulary, parts, label_logit, names)
+        cotangents = _cotangents_of_total(found, weights, options)
+        if keeps_logits:
+            return found | gradients.from_logits(stored, found, cotangents, chunk, vocabulary)
+        return found | _from_kept(stored, guess, found, cotangents, chunk, vocabulary)
+
+    def in_chunks(whole: Chunk) -> Arrays:
+        column_bytes = dtype.itemsize + keeps_logits * product.wide.itemsize
+        token_bytes = whole.extent("n") * column_bytes + whole.extent("k") * product.wide.itemsize
+        shape = (*whole.leading, whole.extent("m"))
+        per_token = {
+            name: jax.ShapeDtypeStruct(shape, jnp.int32 if name == "argmax" else product.wide)
+            for name in names
+        }
+        choose = functools.partial(
+            chunks.best_cut, sides="m", element_bytes=token_bytes, budget=KEEPING_BYTES
+        )
+        found = chunks.over_cuts(
+            compute, whole._replace(results={**whole.results, **per_token}), choose, {}
+        )
+        if keeps_logits or not options.label_smoothing:
+            return found
+        uniform = whole.operands["token_weights"] * (-options.label_smoothing / vocabulary.size)
+        tame = whole._replace(
+            operands=whole.operands | {"a": reference.without_garbage(whole.operands)}
+        )
+        return gradients.with_uniform(found, uniform, tame, vocabulary)
+
+    return gradients.with_clean_weight(in_chunks, whole, vocabulary)
+
+
+def _from_kept(
+    exponentials: jax.Array,
+    guess: jax.Array,
+    found: Arrays,
+    cotangents: Arrays,
+    chunk: Chunk,
+    vocabulary: Vocabulary,
+) -> Arrays:
+    total = statistics.probabilities(found)[1]
+    overflows = found["logsumexp"] - guess > _LARGEST_RISE
+    base = jnp.where(overflows, found["level"], guess)
+    exponentials = statistics.run_kernel(
+        chunk,
+        vocabulary,
+        {"exponential": -base},
+        product=exponentials.dtype,
+        again=(overflows.any(), exponentials),
+    )["product"]
+
+    of_softmax, of_label, _ = RowCotangents.of(found, cotangents, vocabulary.size)
+    # With a z-loss the softmax's share can be 0 where the label's is not.
+    of_softmax = jnp.where(
+        jnp.abs(of_softmax) < jnp.abs(of_label) / 2**30, of_label / 2**30, of_softmax
+    )
+    unit = jnp.exp(base - found["level"]) / total
+    gain = gradients.slope_of_cap(jnp.zeros_like(unit), chunk.operands)
+    slope = gradients.slope_of_cap(found["label_logit"], chunk.operands) / gain
+    entry = jnp.where(of_softmax == 0, 0, of_label / of_softmax * slope / unit)
+    matrix = gradients.with_label(exponentials, entry, chunk, vocabulary)
+    return gradients.products(matrix, (of_softmax * unit * gain)[..., None], chunk)
+
+
+def backward(
+    operands: Arrays, results: Mapping[str, Shaped], options: LossOptions, shard: Shard
+) -> Arrays:
+    """Recomputes the softmax. Chunks of the vocabulary finish their own part of the weight's
+    gradient, which so needs no float32 copy."""
+    product, given = options.product, cotangents_in(operands)
+    # Tokens that get no cotangent must give none, even if they are NaN.
+    is_idle = functools.reduce(jnp.logical_and, (cotangent == 0 for cotangent in given.values()))
+    calm = {"level": jnp.inf, "others": 1, "label_logit": 0, "entropy": 0}
+    operands = operands | {
+        n: jnp.where(is_idle, v, operands[n]) for n, v in calm.items() if n in operands
+    }
+    if is_idle.shape == operands["a"].shape[:-1]:
+        operands["a"] = jnp.where(is_idle[..., None], 0, operands["a"])
+    else:  # A batch shares them, and its members may differ in what they leave idle.
+        operands["a"] = reference.without_garbage(operands)
+    whole, vocabulary = _whole(operands, results, options, shard)
+    keeps_logits = gradients.needs_logits(whole, given, shard.platform)
+    dtype = gradients.factor_dtype(product, shard.platform)
+
+    def compute(chunk: Chunk) -> Arrays:
+        columns = Vocabulary.of(chunk, vocabulary.size, shard)
+        recompute = functools.partial(_recomputed, vocabulary=columns, keeps_logits=keeps_logits)
+        return gradients.with_clean_weight(recompute, chunk, columns)
+
+    element_bytes = dtype.itemsize + keeps_logits * product.wide.itemsize
+    tokens = min(whole.operands["level"].size, RECOMPUTING_TOKENS)
+    is_one_pass = tokens == whole.operands["level"].size and dtype == operands["b"].dtype
+    weight_bytes = whole.extent("k") * (
+        dtype.itemsize + (dtype if is_one_pass else product.wide).itemsize
+    )
+    width = chunks.even_length(
+        whole.extent("n"), RECOMPUTING_BYTES // (tokens * element_bytes + weight_bytes)
+    )
+
+    def choose(chunk: Chunk) -> chunks.Cut:
+        if chunk.extent("n") > width:
+            return "n", width
+        return chunks.best_cut(chunk, "m", 1, RECOMPUTING_TOKENS)
+
+    return chunks.over_cuts(compute, whole, choose, {})
+
+
+def _recomputed(chunk: Chunk, vocabulary: Vocabulary, keeps_logits: bool) -> Arrays:
+    saved, options = chunk.operands, chunk.options
+    cotangents = cotangents_in(saved)
+    if keeps_logits:
+        logits = statistics.run_kernel(chunk, vocabulary, {}, product=options.wide)["product"]
+        return gradients.from_logits(logits, saved, cotangents, chunk, vocabulary)
+    of_softmax, of_label, uniform = RowCotangents.of(saved, cotangents, vocabulary.size)
+    gain = gradients.slope_of_cap(jnp.zeros_like(of_label), saved)
+    steps = {
+        "exponential": -saved["level"],
+        "factor": of_softmax * gain / statistics.probabilities(saved)[1],
+    }
+    dtype = gradients.factor_dtype(options, vocabulary.shard.platform)
+    matrix = statistics.run_kernel(chunk, vocabulary, steps, product=dtype)["product"]
+    entry = of_label * gradients.slope_of_cap(saved["label_logit"], saved)
+    matrix = gradients.with_label(matrix, entry, chunk, vocabulary)
+    if uniform is None:
+        return gradients.products(matrix, None, chunk)
+    wide = {n: jax.ShapeDtypeStruct(like.shape, options.wide) for n, like in chunk.results.items()}
+    found = gradients.products(matrix, None, chunk._replace(results=wide))
+    return gradients.with_uniform(found, uniform, chunk, vocabulary)

@@ -1,0 +1,139 @@
+"""The loss against NumPy, on every path of the kernels."""
+
+import hypothesis
+import hypothesis.strategies as st
+import jax
+import numpy as np
+import pytest
+
+import jax_ops
+from tests.loss.judge import check, problem
+from tests.support import BF16, F16, F32, F64, FLOATS, normal
+
+WAYS = {"kept": {}, "recomputed": {"reduction": "none"}}
+every_way = pytest.mark.parametrize("way", WAYS.values(), ids=WAYS)
+
+
+@every_way
+@pytest.mark.parametrize("dtype", [BF16, F32], ids=str)
+def test_each_path(every_path, way, dtype):
+    check(*problem((3, 47), 777, 72, dtype), **way)
+
+
+@every_way
+@pytest.mark.parametrize(
+    ("dtype", "tied"), [(F16, False), (BF16, True), (BF16, False), (F64, True)], ids=str
+)
+def test_every_option_in_chunks(small_chunks, way, dtype, tied):
+    x, weight, labels = problem((2, 21), 304, 24, dtype)
+    rng, labels = np.random.default_rng(1), labels % 299
+    labels[0, ::4], x[0, ::8], x[0, 4, 1], weight[:, 299:] = 7, np.nan, np.inf, np.nan
+    found = check(
+        x,
+        weight,
+        labels,
+        bias=normal(rng, 304, dtype),
+        transpose_weight=tied,
+        ignore_index=7,
+        token_weights=rng.random(21, np.float32),
+        label_smoothing=0.1,
+        z_loss=0.01,
+        scale=0.75,
+        temperature=0.5,
+        vocab_size=299,
+        **way,
+    )
+    assert not np.asarray(found["x"])[labels == 7].any()
+
+
+@every_way
+@pytest.mark.parametrize("smoothing", [0, 0.2])
+@pytest.mark.parametrize("dtype", [BF16, F32], ids=str)
+def test_a_soft_cap_and_the_statistics(way, smoothing, dtype):
+    x, weight, labels = problem(40, 600, 32, dtype)
+    labels[:20] = (x.astype(F64) @ weight.astype(F64)).argmax(-1)[:20]
+    labels[30] = -100
+    check(
+        x,
+        weight,
+        labels,
+        softcap=3.0,
+        temperature=0.8,
+        label_smoothing=smoothing,
+        return_stats=True,
+        **way,
+    )
+
+
+@every_way
+def test_float32_master_weights(way):
+    x, weight, labels = problem(64, 520, 64)
+    check(x.astype(BF16), weight, labels, compute_dtype=BF16, **way)
+
+
+def test_the_default_precision():
+    check(*problem(130, 1000, 96), precision=None)
+
+
+@every_way
+@pytest.mark.parametrize("dtype", [BF16, F16], ids=str)
+def test_a_confident_model(way, dtype):
+    """p is near 0.9998, so p - 1 is lost if p is rounded first."""
+    _, weight, labels = problem(32, 512, 64, F64)
+    weight /= np.linalg.norm(weight, axis=0)
+    x, weight = (16.5 * weight.T[labels]).astype(dtype), weight.astype(dtype)
+    assert 1e-4 < jax_ops.reference.linear_cross_entropy(x, weight, labels, reduction="mean") < 1e-3
+    shape = labels.shape if way else ()
+    check(x, weight, labels, cotangent=np.full(shape, 2.0**10), tolerance=1e-4, **way)
+
+
+@pytest.mark.parametrize("low_memory", [False, True])
+def test_a_loss_scale_protects_float16_gradients(low_memory):
+    x, weight, labels = problem(300, 2000, 16, F16)
+    x, weight = x / 1024, weight / 256
+    found = check(x, weight, labels, cotangent=np.array(2.0**15), low_memory=low_memory)
+    assert np.median(np.abs(found["weight"])) / 2**15 < 2**-24  # Unscaled, it would be 0.
+
+
+@every_way
+@pytest.mark.parametrize("dtype", [BF16, F32], ids=str)
+def test_labels_far_below_the_largest_logit(way, dtype):
+    """The label's logit is then no shift for the exponentials."""
+    x, weight, labels = problem(150, 700, 64, dtype)
+    x[::3] *= 32
+    check(x, weight, labels, tolerance=5e-5, **way)
+
+
+@every_way
+def test_classes_that_a_bias_rules_out(way):
+    x, weight, labels = problem(20, 900, 16, BF16)
+    bias = np.where(np.arange(900) < 600, -np.inf, 1e4).astype(F32)
+    labels = np.where(np.arange(20) % 5, 600 + labels % 300, -100)
+    check(x, weight, labels, bias=bias, tolerance=1e-3, **way)
+
+
+def test_a_z_loss_that_cancels_the_softmax():
+    x, weight = np.ones((1, 1), F32), np.array([[-2.0, -200.0]], F32)
+    check(x, weight, np.array([0]), z_loss=0.25)
+
+
+@hypothesis.settings(max_examples=8)
+@hypothesis.given(
+    tokens=st.integers(1, 140),
+    classes=st.integers(2, 600),
+    width=st.integers(1, 90),
+    dtype=st.sampled_from(FLOATS),
+    reduction=st.sampled_from(["none", "sum", "mean"]),
+    flags=st.tuples(*[st.booleans()] * 4),
+)
+def test_random_problems(tokens, classes, width, dtype, reduction, flags):
+    names = ("transpose_weight", "low_memory", "return_stats")
+    options = dict(zip(names, flags, strict=False)) | {"label_smoothing": 0.1 * flags[3]}
+    check(*problem(tokens + 3, classes, width, dtype), reduction=reduction, **options)
+
+
+@pytest.mark.large
+@pytest.mark.skipif(jax.default_backend() == "cpu", reason="takes minutes on a CPU")
+@pytest.mark.parametrize("options", [{}, {"low_memory": True, "transpose_weight": True}], ids=str)
+def test_a_real_vocabulary(options):
+    check(*problem((2, 600), 50257, 768, BF16), **options)
