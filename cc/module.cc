@@ -7,6 +7,8 @@
 #include "build_facts.h"
 #include "cpu/instruction_sets.h"
 #include "gpu/device.h"
+#include "ops/elementwise/gpu_plan.h"
+#include "ops/elementwise/handlers.h"
 #include "ops/matmul/handlers.h"
 #include "ops/matmul/plan.h"
 #include "ops/norm/handlers.h"
@@ -20,6 +22,7 @@ using namespace nb::literals;
 
 nb::list targets() {
   xla::Targets targets;
+  elementwise::add_targets(targets);
   matmul::add_targets(targets);
   norm::add_targets(targets);
 
@@ -28,6 +31,26 @@ nb::list targets() {
     list.append(nb::make_tuple(target.name, target.platform, nb::capsule(target.handler)));
   }
   return list;
+}
+
+// What Hopper would do with arrays of these shapes, the result first. It is for the tests.
+nb::dict describe_elementwise(const std::vector<std::vector<int64_t>>& shapes,
+                              std::string_view places, int element_bytes) {
+  using namespace elementwise;
+  Buffer buffers[kArrays];
+  for (size_t i = 0; i < min<size_t>(shapes.size(), kTiledArrays); ++i)
+    buffers[i] = {nullptr, static_cast<DType>(element_bytes), shapes[i].data(),
+                  static_cast<int>(shapes[i].size())};
+  const Modes modes = Modes::from(buffers, places);
+  const GpuPlan& plan = gpu_plan(modes, {32, 132, 1024, 512, 2048, 1 << 16, 227 << 10, 228 << 10});
+  nb::list extents, run_bytes;
+  for (int mode = 0; mode < modes.rank; ++mode) extents.append(modes.of[mode].extent);
+  for (int array = 0; array < modes.arrays; ++array) run_bytes.append(plan.images[array].run_bytes);
+  nb::dict facts;
+  facts["extents"] = extents, facts["run_bytes"] = run_bytes, facts["tiles"] = plan.grid.tiles;
+  facts["workers"] = plan.workers, facts["steps"] = plan.steps;
+  facts["shared_bytes"] = plan.shared_bytes, facts["bank_conflicts"] = bank_conflicts(plan, modes);
+  return facts;
 }
 
 void define_build_facts(nb::module_& module) {
@@ -51,6 +74,8 @@ void define_build_facts(nb::module_& module) {
 NB_MODULE(_jax_ops, module) {
   define_build_facts(module);
   module.def("targets", targets);
+  module.def("describe_elementwise", describe_elementwise, "shapes"_a, "places"_a,
+             "element_bytes"_a);
   module.attr("max_group_rank") = kMaxGroupRank;
   module.attr("matmul_tile_columns") = matmul::kTileColumns;
   module.def("matmul_splits", matmul::splits, "gpu"_a, "groups"_a, "rows"_a, "columns"_a,

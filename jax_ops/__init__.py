@@ -2,6 +2,7 @@
 
 from jax_ops import reference
 from jax_ops._src.core.native import extension as _extension
+from jax_ops._src.elementwise.api import elementwise, permute
 from jax_ops._src.loss.api import linear_cross_entropy
 from jax_ops._src.loss.arguments import TokenStats
 from jax_ops._src.matmul.api import matmul_layer_norm, matmul_reduce, matmul_softmax
@@ -16,6 +17,7 @@ __all__ = [
     "TokenStats",
     "add_layer_norm",
     "add_rms_norm",
+    "elementwise",
     "layer_norm",
     "linear_cross_entropy",
     "matmul_layer_norm",
@@ -23,6 +25,7 @@ __all__ = [
     "matmul_softmax",
     "matmul_top_k",
     "nearest_neighbors",
+    "permute",
     "reference",
     "rms_norm",
 ]

@@ -24,6 +24,8 @@ _EXAMPLES: dict[str, tuple[Shapes, dict[str, Any]]] = {
     "matmul_reduce": (_FACTORS, {"op": ("max", "logsumexp"), "precision": "highest"}),
     "matmul_softmax": (_FACTORS, {"scale": 0.1, "precision": "highest"}),
     "matmul_layer_norm": (_FACTORS, {"precision": "highest"}),
+    "permute": ([(33, 40, 7)], {"order": "abc->cab", "unary": "tanh"}),
+    "elementwise": ([(33, 40), (40, 33)], {"spec": "ab,ba->ab", "scales": (2, 3)}),
     "matmul_top_k": (_FACTORS, {"k": 5, "precision": "highest"}),
     "nearest_neighbors": ([(33, 40), (770, 40)], {"k": 5}),
     "linear_cross_entropy": (
@@ -48,8 +50,12 @@ def _check(name: str, device: Any) -> bool:
     shapes, options = _EXAMPLES[name]
     rng = np.random.default_rng(0)
     arrays = jax.device_put([rng.standard_normal(shape, np.float32) for shape in shapes], device)
+    named = {key: value for key, value in options.items() if key != "spec"}
+    spec = [options["spec"]] if "spec" in options else []
     ours, plain = (
-        jax.jit(functools.partial(_value_and_gradients, functools.partial(function, **options)))
+        jax.jit(
+            functools.partial(_value_and_gradients, functools.partial(function, *spec, **named))
+        )
         .lower(*arrays)
         .compile()
         for function in (getattr(jax_ops, name), getattr(jax_ops.reference, name))

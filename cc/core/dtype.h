@@ -5,7 +5,7 @@
 
 namespace jax_ops {
 
-// The low byte is the size.
+// The low byte is the size. A type that kernels can only move has nothing else.
 enum class DType : int {
   kUInt8 = 0x001,
   kInt8 = 0x101,
@@ -14,6 +14,8 @@ enum class DType : int {
   kBFloat16 = 0x202,
   kFloat32 = 0x104,
   kFloat64 = 0x108,
+  kComplex64 = 0x208,
+  kComplex128 = 0x210,
 };
 
 // Storage only: each back end has its own conversions.

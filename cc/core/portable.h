@@ -16,6 +16,7 @@ using std::int64_t;
 using std::uint16_t;
 using std::uint32_t;
 using std::uint64_t;
+using std::uint8_t;
 
 template <class T>
 JAX_OPS_SHARED constexpr T min(T a, T b) {

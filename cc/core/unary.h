@@ -71,8 +71,8 @@ JAX_OPS_SHARED void visit_unary(Unary function, Use use) {
     case Unary::kGelu: return use(Gelu<Math>{});
     case Unary::kTanh: return use(Tanh<Math>{});
     case Unary::kSqrt: return by_lane([](T x) { return sqrt(x); });
-    case Unary::kExp: return by_lane([](T x) { return exp(x); });
-    case Unary::kLog: return by_lane([](T x) { return log(x); });
+    case Unary::kExp: return use([](V x) { return Math::full_exp(x); });
+    case Unary::kLog: return use([](V x) { return Math::log(x); });
     case Unary::kSin: return by_lane([](T x) { return sin(x); });
     case Unary::kCos: return by_lane([](T x) { return cos(x); });
     case Unary::kTan: return by_lane([](T x) { return tan(x); });

@@ -12,6 +12,8 @@ namespace jax_ops::xla {
 
 namespace ffi = ::xla::ffi;
 
+using Numbers = ffi::Span<const int64_t>;
+
 class Call {
  public:
   Call(ffi::RemainingArgs operands, ffi::RemainingRets results, ffi::Dictionary attributes)
@@ -64,10 +66,16 @@ class Call {
     DType ours;
   };
   static constexpr Known kDTypes[] = {
-      {"float16", ffi::F16, DType::kFloat16}, {"bfloat16", ffi::BF16, DType::kBFloat16},
-      {"float32", ffi::F32, DType::kFloat32}, {"float64", ffi::F64, DType::kFloat64},
-      {"int8", ffi::S8, DType::kInt8},        {"int32", ffi::S32, DType::kInt32},
-      {"bool", ffi::PRED, DType::kUInt8},     {"uint8", ffi::U8, DType::kUInt8},
+      {"float16", ffi::F16, DType::kFloat16},
+      {"bfloat16", ffi::BF16, DType::kBFloat16},
+      {"float32", ffi::F32, DType::kFloat32},
+      {"float64", ffi::F64, DType::kFloat64},
+      {"int8", ffi::S8, DType::kInt8},
+      {"int32", ffi::S32, DType::kInt32},
+      {"bool", ffi::PRED, DType::kUInt8},
+      {"uint8", ffi::U8, DType::kUInt8},
+      {"complex64", ffi::C64, DType::kComplex64},
+      {"complex128", ffi::C128, DType::kComplex128},
   };
 
   template <class T>
@@ -86,13 +94,12 @@ class Call {
   }
 
   static Buffer decode(const ffi::AnyBuffer& buffer) {
-    for (const Known& known : kDTypes) {
-      if (known.xla != buffer.element_type()) continue;
-      const auto shape = buffer.dimensions();
-      return {static_cast<char*>(buffer.untyped_data()), known.ours, shape.begin(),
-              static_cast<int>(shape.size())};
-    }
-    throw std::invalid_argument("unsupported dtype");
+    auto dtype = static_cast<DType>(ffi::ByteWidth(buffer.element_type()));
+    for (const Known& known : kDTypes)
+      dtype = known.xla == buffer.element_type() ? known.ours : dtype;
+    const auto shape = buffer.dimensions();
+    return {static_cast<char*>(buffer.untyped_data()), dtype, shape.begin(),
+            static_cast<int>(shape.size())};
   }
 
   ffi::RemainingArgs operands_;

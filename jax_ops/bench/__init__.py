@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 
-from jax_ops.bench import loss, matmul, norm, search
+from jax_ops.bench import elementwise, loss, matmul, norm, search
 from jax_ops.bench.case import Case, Scale
 
 FAMILIES: dict[str, Callable[[Scale], Iterable[Case]]] = {
@@ -10,4 +10,5 @@ FAMILIES: dict[str, Callable[[Scale], Iterable[Case]]] = {
     "matmul": matmul.cases,
     "loss": loss.cases,
     "search": search.cases,
+    "elementwise": elementwise.cases,
 }

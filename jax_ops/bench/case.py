@@ -17,8 +17,8 @@ class Scale:
 class Case:
     name: str
     ours: Callable[..., Any]
-    xla: Callable[..., Any]
-    """What a careful user writes in plain JAX."""
+    xla: Callable[..., Any] | None
+    """What a careful user writes in plain JAX, unless XLA cannot compile it."""
     inputs: Sequence[jax.ShapeDtypeStruct]
     """Filled with normal noise."""
     bytes: int = 0

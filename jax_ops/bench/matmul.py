@@ -59,6 +59,7 @@ def _gradient(op: str, sizes: Sizes) -> Case:
         return jax.grad(lambda a, b: function(a, b).sum(), (0, 1))
 
     case = _reduction(op, sizes)
+    assert case.xla
     return Case(f"gradient of {case.name}", of(case.ours), of(case.xla), case.inputs)
 
 

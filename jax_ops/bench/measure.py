@@ -28,11 +28,11 @@ class Ceilings:
 class Measurement:
     name: str
     seconds: float
-    xla_seconds: float
+    xla_seconds: float | None
     floor_seconds: float | None
     """At the device's ceiling."""
     temporary_bytes: int
-    xla_temporary_bytes: int
+    xla_temporary_bytes: int | None
     peer_seconds: dict[str, float | None]
     """None for a peer that is not installed, or refuses the case."""
 
@@ -104,24 +104,28 @@ class Race:
             return case.prepare(*_noise(case.inputs))
 
         self._inputs, types = compiled(inputs), jax.eval_shape(inputs)
-        self._ours, self._xla = (compiled(f, *types) for f in (case.ours, case.xla))
-        results = jax.eval_shape(case.ours, *types)
-        self._difference = compiled(_difference, results, jax.eval_shape(case.xla, *types))
+        self._ours, self._xla = compiled(case.ours, *types), case.xla and compiled(case.xla, *types)
+        if case.xla:
+            results = (jax.eval_shape(function, *types) for function in (case.ours, case.xla))
+            self._difference = compiled(_difference, *results)
 
     def run(self, limits: Ceilings, with_peers: bool) -> Measurement:
         case, arrays = self.case, self._inputs()
-        differences = self._difference(self._ours(*arrays), self._xla(*arrays)).tolist()
-        if not all(difference <= case.tolerance for difference in differences):
-            raise MismatchError(f"{case.name}: results differ from plain JAX's by {differences}")
+        if self._xla:
+            differences = self._difference(self._ours(*arrays), self._xla(*arrays)).tolist()
+            if not all(difference <= case.tolerance for difference in differences):
+                raise MismatchError(
+                    f"{case.name}: results differ from plain JAX's by {differences}"
+                )
         floor = max(case.bytes / limits.bytes_per_second, case.flops / limits.flops_per_second)
         peers = case.peers if with_peers else {}
         return Measurement(
             case.name,
             _time(self._ours, *arrays),
-            _time(self._xla, *arrays),
+            self._xla and _time(self._xla, *arrays),
             floor or None,
             self._ours.memory_analysis().temp_size_in_bytes,
-            self._xla.memory_analysis().temp_size_in_bytes,
+            self._xla and self._xla.memory_analysis().temp_size_in_bytes,
             {name: _time_peer(make, arrays) for name, make in peers.items()},
         )
 

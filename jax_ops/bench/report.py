@@ -37,10 +37,10 @@ def table(measurements: Sequence[Measurement], limits: Ceilings) -> Table:
             m.name,
             milliseconds(m.seconds),
             milliseconds(m.xla_seconds),
-            f"{m.xla_seconds / m.seconds:.2f}",
+            f"{m.xla_seconds / m.seconds:.2f}" if m.xla_seconds else "–",
             f"{m.floor_seconds / m.seconds:.0%}" if m.floor_seconds else "–",
             f"{m.temporary_bytes / 2**20:.0f}",
-            f"{m.xla_temporary_bytes / 2**20:.0f}",
+            "–" if m.xla_temporary_bytes is None else f"{m.xla_temporary_bytes / 2**20:.0f}",
             *(milliseconds(m.peer_seconds.get(peer)) for peer in peers),
         )
     result.caption = "ceiling: speed as a share of the device's; MiB: temporary memory"
@@ -60,13 +60,13 @@ def write_json(path: Path, measurements: Sequence[Measurement], limits: Ceilings
 def write_plot(path: Path, measurements: Sequence[Measurement], limits: Ceilings) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(9, 1.5 + 0.24 * len(measurements)), layout="constrained")
+    raced = [(m, m.xla_seconds) for m in measurements if m.xla_seconds]
+    figure = Figure(figsize=(9, 1.5 + 0.24 * len(raced)), layout="constrained")
     axes = figure.subplots()
-    names = [m.name for m in measurements]
-    axes.barh(names, [m.xla_seconds / m.seconds for m in measurements], label="jax_ops")
-    bounded = [m for m in measurements if m.floor_seconds]
-    ceilings = [m.xla_seconds / m.floor_seconds for m in bounded if m.floor_seconds]
-    axes.plot(ceilings, [m.name for m in bounded], "k|", markersize=10, label="ceiling")
+    names = [m.name for m, _ in raced]
+    axes.barh(names, [xla / m.seconds for m, xla in raced], label="jax_ops")
+    ceilings = {m.name: xla / m.floor_seconds for m, xla in raced if m.floor_seconds}
+    axes.plot([*ceilings.values()], [*ceilings], "k|", markersize=10, label="ceiling")
     axes.axvline(1, color="gray", linewidth=1)
     axes.set(xlabel="speed relative to XLA", ylim=(len(names) - 0.5, -0.5))
     figure.suptitle(_setting(limits), fontsize="medium")

@@ -12,6 +12,12 @@ import jax_ops
 from tests.support import F64, normal
 
 
+def _with_float_indices(results):
+    """Every result then has a tangent and a cotangent."""
+    dtype = jax.tree.leaves(results)[0].dtype
+    return jax.tree.map(lambda a: a.astype(dtype) if a.dtype.kind == "i" else a, results)
+
+
 @dataclass(frozen=True)
 class Entry:
     name: str
@@ -30,6 +36,10 @@ class Entry:
     """Those that the value runs besides, once it is differentiated."""
     sums_rows: bool = False
     """Whether the result is instead one sum over the rows."""
+    temporaries: int = 0
+    """How many arrays like the first it may hold for each member of a batch."""
+    primitive: str = ""
+    """If it is not named as its kernel is."""
 
     @property
     def function_name(self):
@@ -40,10 +50,12 @@ class Entry:
         return self.forward + self.differentiated + self.backward
 
     def ours(self, *arrays):
-        return self.call(getattr(jax_ops, self.function_name), *arrays)
+        return _with_float_indices(self.call(getattr(jax_ops, self.function_name), *arrays))
 
     def reference(self, *arrays):
-        return self.call(getattr(jax_ops.reference, self.function_name), *arrays)
+        return _with_float_indices(
+            self.call(getattr(jax_ops.reference, self.function_name), *arrays)
+        )
 
     def arrays(self, rows=(4, 6), size=12, dtype=F64, seed=0):
         rng = np.random.default_rng(seed)
@@ -57,7 +69,7 @@ def _norm(name, call, data, parameters):
     return Entry(name, call, shapes, tuple(range(data)), ("norm",), ("norm_backward",))
 
 
-def _product(name, call, others, backward=(), differentiated=()):
+def _product(name, call, others, backward=(), **more):
     def shapes(rows, size):
         return [(*rows, size), *others(size)]
 
@@ -66,7 +78,7 @@ def _product(name, call, others, backward=(), differentiated=()):
             return call(f, a, *rest)
         return jax.tree.map(lambda result: result[0], call(f, a[None], *rest))
 
-    return Entry(name, on_any_rows, shapes, (0,), ("matmul_reduce",), backward, differentiated)
+    return Entry(name, on_any_rows, shapes, (0,), ("matmul_reduce",), backward, **more)
 
 
 def _loss(name, sums_rows, **options):
@@ -78,7 +90,17 @@ def _loss(name, sums_rows, **options):
     def shapes(rows, size):
         return [(*rows, size), (size, 10), (10,)]
 
-    return Entry(name, call, shapes, (0,), ("matmul_reduce",), (), sums_rows=sums_rows)
+    return Entry(
+        name,
+        call,
+        shapes,
+        (0,),
+        ("matmul_reduce",),
+        (),
+        sums_rows=sums_rows,
+        temporaries=2,
+        primitive="linear_cross_entropy",
+    )
 
 
 ENTRIES = [
@@ -107,10 +129,36 @@ ENTRIES = [
         "matmul_top_k",
         lambda f, a, b: f(a, b, 3, transpose_b=True, precision="highest"),
         lambda size: [(10, size)],
+        temporaries=2,
+        primitive="matmul_top_k",
     ),
-    _product("nearest_neighbors", lambda f, q, p: f(q, p, 2), lambda size: [(10, size)]),
+    _product(
+        "nearest_neighbors",
+        lambda f, q, p: f(q, p, 2),
+        lambda size: [(10, size)],
+        temporaries=2,
+        primitive="matmul_top_k",
+    ),
     _loss("linear_cross_entropy-tokens", False, reduction="none", return_stats=True),
     _loss("linear_cross_entropy-sum", True, reduction="sum", z_loss=0.01),
+    Entry(
+        "permute",
+        lambda f, x, scale: f(x, "...ab->...ba", scale=scale),
+        lambda rows, size: [(*rows, size, 3), ()],
+        (0,),
+        ("elementwise",),
+        (),
+    ),
+    Entry(
+        "elementwise",
+        lambda f, x, w, b: f(
+            "...a,ba,a->...ab", x, w, b, unary=("identity", "tanh", "neg"), combine=("add", "mul")
+        ),
+        lambda rows, size: [(*rows, size), (2, size), (size,)],
+        (0,),
+        ("elementwise",),
+        (),
+    ),
 ]
 
 every_operation = pytest.mark.parametrize("op", ENTRIES, ids=lambda entry: entry.name)
@@ -121,7 +169,7 @@ def scalar(function):
 
     def loss(*arrays):
         leaves = jax.tree.leaves(function(*arrays))
-        return sum(jnp.sin(leaf + 0.3).sum() for leaf in leaves if leaf.dtype.kind not in "iub")
+        return sum(jnp.sin(leaf + 0.3).sum() for leaf in leaves)
 
     return loss
 

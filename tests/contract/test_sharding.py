@@ -27,7 +27,9 @@ def make_mesh(kinds):
 
 
 def specs_of(op, rows, others=REPLICATED):
-    return tuple(rows if i in op.row_arguments else others for i in range(len(op.arrays())))
+    return tuple(
+        rows if i in op.row_arguments else P(*others[: a.ndim]) for i, a in enumerate(op.arrays())
+    )
 
 
 def place(arrays, mesh, specs):

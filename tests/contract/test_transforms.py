@@ -106,7 +106,10 @@ def test_vmap_neither_loops_nor_expands(op):
         compiled = compile_with(op.forward, jax.vmap(first_result, in_front), *arrays)
         assert len(kernels_in(compiled)) == len(op.forward)
         assert " while(" not in compiled.as_text()
-        assert compiled.memory_analysis().temp_size_in_bytes < 4 * members[0].nbytes
+        assert (
+            compiled.memory_analysis().temp_size_in_bytes
+            < (4 + 16 * op.temporaries) * members[0].nbytes
+        )
 
 
 def test_vmap_batches_only_the_results_that_depend_on_the_batch(op):
@@ -235,4 +238,4 @@ def test_a_call_whose_results_are_unused_is_dropped(op):
 def test_jaxprs_are_well_typed(op):
     with jax.enable_checks(True), jax.numpy_dtype_promotion("strict"):
         jaxpr = jax.make_jaxpr(jax.vmap(gradient(op.ours)))(*batched(op, [0] * len(op.arrays())))
-    assert f"jax_ops_{op.forward[0]}" in str(jaxpr)
+    assert f"jax_ops_{op.primitive or op.forward[0]}" in str(jaxpr)

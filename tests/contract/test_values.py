@@ -96,6 +96,7 @@ def test_inputs_outputs_and_cotangents_survive_the_gradient(op):
 )
 def test_a_wrong_array_is_refused_while_tracing(op, wrong):
     arrays = op.arrays()
-    for i in range(len(arrays)):
+    takes_any_shape = op.name == "permute" and np.ndim(wrong) == 4
+    for i in range(takes_any_shape, len(arrays)):
         with pytest.raises((TypeError, ValueError), match=r"; pass|must be"):
             jax.eval_shape(lambda i=i: op.ours(*arrays[:i], wrong, *arrays[i + 1 :]))

@@ -111,7 +111,7 @@ def test_nan_ranks_last(every_method):
     for k in (3, 40):
         found = search(queries, points, k)
         assert_same(found, jax_ops.reference.nearest_neighbors(queries, points, k), 1e-6)
-    assert found[1][0, -2:].tolist() == [0, 7]
+    assert found[1][0, -2:].tolist() == [7, 0]
     assert np.isnan(found[0][2]).all()
 
 

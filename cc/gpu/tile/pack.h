@@ -83,4 +83,23 @@ struct alignas(min<int>(sizeof(T) * kCount, 16)) Pack {
   }
 };
 
+// One element, from its stored type to the arithmetic's and back.
+template <class Acc, class T>
+JAX_OPS_DEVICE Acc widen(T element) {
+  if constexpr (sizeof(T) == 2) {
+    return Pack<T, Acc, 2>{{element.bits}}.widen()[0];
+  } else {
+    return static_cast<Acc>(element);
+  }
+}
+
+template <class T, class Acc>
+JAX_OPS_DEVICE T narrow(Acc value) {
+  if constexpr (sizeof(T) == 2) {
+    return {static_cast<uint16_t>(Pack<T, Acc, 2>::round({value, 0}).words[0])};
+  } else {
+    return static_cast<T>(value);
+  }
+}
+
 }  // namespace jax_ops::gpu

@@ -40,6 +40,10 @@ struct ScalarMath {
     }
   }
 
+  JAX_OPS_DEVICE static Acc log(Acc x) { return std::log(x); }
+  JAX_OPS_DEVICE static Acc full_exp(Acc x) { return std::exp(x); }
+
+  // Its error grows with x, to a few parts in a million where the result still counts in a sum.
   JAX_OPS_DEVICE static Acc exp(Acc x) {
     if constexpr (sizeof(Acc) == 8) {
       return std::exp(x);

@@ -61,12 +61,19 @@ struct BestRow {
   }
 };
 
+// So that NaN ranks after every distance, it becomes -inf, and -inf the lowest finite number.
+template <class Math, class V>
+JAX_OPS_SHARED V nearness(V negated_square) {
+  const V bounded = Math::max_or_nan(negated_square, Math::splat(-Math::kLargest));
+  return bounded == bounded ? bounded : Math::splat(-Math::kInfinity);
+}
+
 struct Product {
   RowSpace space;  // Its width is the number of columns.
   int64_t depth;
   MatrixView rows, columns;  // A row of either runs along K.
   bool exact;                // float32 is not rounded to TF32.
-  bool differences;  // In place of the product: minus the squared distance, with -inf for NaN.
+  bool differences;  // In place of the product: minus the squared distance, as `nearness` gives it.
   const int* gate;   // If there is one and it is 0, the call does nothing.
 
   uint32_t steps;  // A bit for each that the call has.

@@ -32,6 +32,8 @@ class BestLists {
   JAX_OPS_DEVICE void add(const Product& product, const Tile& tile,
                           const Acc (&values)[kRows][kColumns]) {
     const Best& best = product.best;
+    if (tiles_ == 0 && best.k <= 4 * kGroups)
+      gpu::unrolled<kRows>([&](int r) { guess_bound(best.k, values[r], rows_[r].bound); });
     const uint32_t room =
         gpu::vendor::block_index() * best.block_entries + (best.crowded() + 1) * best.pitch;
     bool is_crowded = false;
@@ -41,7 +43,8 @@ class BestLists {
     });
     // At set times besides, so that the warps of a block seldom wait for each other.
     ++tiles_;
-    if (!gpu::vendor::any_lane(is_crowded) && (tiles_ & (tiles_ - 1)) != 0) return;
+    const bool is_due = tiles_ > 2 && (tiles_ & (tiles_ - 1)) == 0;
+    if (!gpu::vendor::any_lane(is_crowded) && !is_due) return;
     each_row([&](int r, Row& row) { shrink(best, list_of(best, r), row); });
   }
 
@@ -104,16 +107,36 @@ class BestLists {
     }
   }
 
+  static constexpr int kGroup = min(kColumns / 4, 8), kGroups = kColumns / kGroup;
+  using Tops = gpu::Fragment<Acc, kGroups>;
+
+  JAX_OPS_DEVICE static Tops tops_of(const Acc (&values)[kColumns]) {
+    return Tops::generate([&](int g) {
+      Acc top = values[g * kGroup];
+      gpu::unrolled<kGroup - 1>(
+          [&](int i) { top = Math::max_or_nan(top, values[g * kGroup + i + 1]); });
+      return top;
+    });
+  }
+
+  // A value that each thread's groups reach k / 4 times keeps most of the first tile off the lists.
+  JAX_OPS_DEVICE static void guess_bound(int k, const Acc (&values)[kColumns], Entry& bound) {
+    const Tops tops = tops_of(values);
+    Acc own = -Math::kInfinity;
+    gpu::unrolled<kGroups>([&](int g) {
+      int reaching = 0;
+      gpu::unrolled<kGroups>([&](int other) { reaching += tops[other] >= tops[g]; });
+      if (4 * reaching >= k) own = max(own, tops[g]);
+    });
+    const Acc least = -gpu::merge_row<Layout>(Entry{-own, 0}).value;
+    if (bound.index >= 0) bound.value = least;
+  }
+
   JAX_OPS_DEVICE void offer(const Product& product, const Tile& tile, int r,
                             const Acc (&values)[kColumns]) {
-    constexpr int kGroup = 8, kGroups = kColumns / kGroup;
-    Acc tops[kGroups], top;
-    gpu::unrolled<kGroups>([&](int g) {
-      tops[g] = values[g * kGroup];
-      gpu::unrolled<kGroup - 1>(
-          [&](int i) { tops[g] = Math::max_or_nan(tops[g], values[g * kGroup + i + 1]); });
-      top = g ? Math::max_or_nan(top, tops[g]) : tops[g];
-    });
+    const Tops tops = tops_of(values);
+    Acc top = tops[0];
+    gpu::unrolled<kGroups - 1>([&](int g) { top = Math::max_or_nan(top, tops[g + 1]); });
     const Entry bound = rows_[r].bound;
     if (top < bound.value) return;
     const bool only_ties = top <= bound.value || bound.value != bound.value;

@@ -153,8 +153,6 @@ class Task {
     each([&](int c, int v) {
       Sums& total = block_[panel * kMicroVectors + v][column + c];
       total = continues ? total + sums[c][v] : sums[c][v];
-      if constexpr (kDifferences && std::is_same_v<Sum, Acc>)
-        total = total == total ? total : Math::splat(-Math::kInfinity);
     });
   }
 
@@ -184,6 +182,9 @@ class Task {
 #pragma GCC unroll 12
     for (int i = 0; i < kChunkColumns; ++i)
       values[i] = __builtin_convertvector(block_[vector][offset + i], V);
+    if (product_.differences) {
+      for (V& value : values) value = nearness<Math>(value);
+    }
 
     Mask counts[kChunkColumns];
     const bool has_all = find_counts(counts, vector, column, count);

@@ -110,8 +110,7 @@ struct TiledLoop {
       Acc values[kThreadRows][kThreadColumns];
       unrolled<kThreadRows>([&](int r) {
         unrolled<kThreadColumns>([&](int c) {
-          values[r][c] =
-              kDifferences ? fmax(Acc(sums[r][c]), -ScalarMath<Acc>::kInfinity) : sums[r][c];
+          values[r][c] = kDifferences ? nearness<ScalarMath<Acc>>(Acc(sums[r][c])) : sums[r][c];
         });
       });
       epilogue.add(values, tile * kColumns);

@@ -86,11 +86,12 @@ def integer(name: str, value: Any) -> int:
         raise TypeError(f"{name} is {value!r}; pass an int") from None
 
 
-def scalar(name: str, value: Any) -> jax.Array:
-    """One real number, which may be traced."""
+def scalar(name: str, value: Any, *, complex_too: bool = False) -> jax.Array:
+    """One number, which may be traced."""
     found = array(name, value)
-    if found.ndim or jnp.iscomplexobj(found):
-        raise ValueError(f"{name} is {jax.typeof(found)}; pass one real number")
+    if found.ndim or (jnp.iscomplexobj(found) and not complex_too):
+        kind = "" if complex_too else "real "
+        raise ValueError(f"{name} is {jax.typeof(found)}; pass one {kind}number")
     return found
 
 

@@ -61,7 +61,8 @@ def runs_gpu_kernels(platform: str) -> bool:
 
 
 def has_dtype(platform: str, dtype: np.dtype[Any]) -> bool:
-    return dtype != np.float64 or extension.gpu_has_float64 or not runs_gpu_kernels(platform)
+    is_double = dtype in (np.float64, np.complex128)
+    return not is_double or extension.gpu_has_float64 or not runs_gpu_kernels(platform)
 
 
 def has_warpgroups(platform: str) -> bool:

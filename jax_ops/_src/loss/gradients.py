@@ -186,6 +186,7 @@ def from_logits(
     total = statistics.probabilities(saved)[1]
     is_label = places(logits.shape, -1) == vocabulary.label_columns(operands)[..., None]
     logits = jnp.where(is_label, saved["label_logit"][..., None], logits)
+    logits = vocabulary.without_padding(logits, -1)
     shifted = logits - saved["level"][..., None]
     softmax = jnp.exp(shifted) / total[..., None]
     d_logits = jnp.where(is_label, of_label[..., None], of_softmax[..., None] * softmax)

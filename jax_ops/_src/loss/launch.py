@@ -16,9 +16,9 @@ from jax_ops._src.loss.statistics import Vocabulary
 from jax_ops._src.matmul import chunks, launch
 from jax_ops._src.matmul.chunks import Chunk
 
-KEEPING_BYTES = 1000 << 20
+KEEPING_BYTES = 1 << 30
 RECOMPUTING_BYTES = 208 << 20
-RECOMPUTING_TOKENS = 8192
+RECOMPUTING_TOKENS = 16384
 # How far the logsumexp may lie above the shift of stored exponentials: about 2^80.
 _LARGEST_RISE = 55.0
 
@@ -89,14 +89,19 @@ def _with_slopes(
 
     def in_chunks(whole: Chunk) -> Arrays:
         column_bytes = dtype.itemsize + keeps_logits * product.wide.itemsize
-        token_bytes = whole.extent("n") * column_bytes + whole.extent("k") * product.wide.itemsize
+        token_bytes = max(
+            whole.extent("n") * column_bytes, 4 * whole.extent("k") * product.wide.itemsize
+        )
+        # XLA puts a chunk that fits in the buffer of the weight's gradient. A larger one leaves
+        # room for a copy of the weight.
+        budget = min(max(whole.operands["b"].nbytes, KEEPING_BYTES * 13 // 16), KEEPING_BYTES)
         shape = (*whole.leading, whole.extent("m"))
         per_token = {
             name: jax.ShapeDtypeStruct(shape, jnp.int32 if name == "argmax" else product.wide)
             for name in names
         }
         choose = functools.partial(
-            chunks.best_cut, sides="m", element_bytes=token_bytes, budget=KEEPING_BYTES
+            chunks.best_cut, sides="m", element_bytes=token_bytes, budget=budget
         )
         found = chunks.over_cuts(
             compute, whole._replace(results={**whole.results, **per_token}), choose, {}

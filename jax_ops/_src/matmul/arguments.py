@@ -189,7 +189,9 @@ def _run(
 
     def canonical(name: str, array: jax.Array) -> jax.Array:
         if name in ("a", "b"):
-            array = array.astype(dtype)
+            is_packed, array = array.dtype == jnp.int4, array.astype(dtype)
+            if is_packed:  # A GPU's product can be wrong if XLA fuses this conversion into it.
+                array = jax.lax.optimization_barrier(array)
         elif name != "where":
             is_readable = (
                 array.dtype in checks.FLOATS and array.dtype.itemsize <= options.wide.itemsize

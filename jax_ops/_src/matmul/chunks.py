@@ -122,7 +122,7 @@ def over_cuts(
 
         def placed(name: str, part: jax.Array, at: int) -> jax.Array:
             shape = whole.results[name].shape
-            total = totals[name] if name in totals else jnp.zeros_like(part, shape=shape)
+            total = totals[name] if name in totals else jax.lax.empty(shape, part.dtype)
             return jax.lax.dynamic_update_slice_in_dim(total, part, start, at)
 
         return {n: found[n] if at is None else placed(n, found[n], at) for n, at in places.items()}
@@ -131,8 +131,9 @@ def over_cuts(
     count = (whole.extent(axis) - 1) // length
     totals = add(whole, into, count * length, whole.extent(axis) - count * length)
     # Or XLA may unroll the loop, and hold two chunks at once.
-    totals, operands = jax.lax.optimization_barrier((totals, whole.operands))
-    later = whole._replace(operands=operands)
+    factors = {name: whole.operands[name] for name in "ab"}
+    totals, factors = jax.lax.optimization_barrier((totals, factors))
+    later = whole._replace(operands=whole.operands | factors)
     return jax.lax.fori_loop(
         jnp.int32(0), jnp.int32(count), lambda i, sums: add(later, sums, i * length, length), totals
     )

@@ -83,8 +83,15 @@ def _of_logsumexp(chunk: Chunk, shard: Shard) -> Arrays:
 
 
 def _by_recomputing(chunk: Chunk, shard: Shard) -> Arrays:
-    operands, results, options, _ = chunk
-    product = reference.multiply(operands, options)
+    operands, results, options, corner = chunk
+    if operands["a"].dtype == jnp.int8:  # XLA's small integer products can be wrong on a GPU.
+        bare = options._replace(axis=-1, activation="identity", exclude_diagonal=False)
+        factors = {name: operands[name] for name in "ab"}
+        product = kernel.call(factors, bare, shard.platform, corner, product=options.wide)[
+            "product"
+        ]
+    else:
+        product = reference.multiply(operands, options)
     affine, residual = (
         {name: operands[name] for name in names if name in operands}
         for names in [("scale", "bias"), ("residual",)]

@@ -84,7 +84,7 @@ def nearest_neighbors(
     Returns:
       `(distances, indices)`, each `(..., M, k)`, nearest first, and the lower index first among
       equals. Distances are float32 (float64 for float64) and differentiable. A NaN distance, such
-      as a zero vector's cosine, ranks as an infinite one. A place that nothing fills has distance
+      as a zero vector's cosine, ranks last. A place that nothing fills has distance
       inf and index N.
 
     Example:

@@ -27,10 +27,10 @@ _RESCAN_PAIRS = 1 << 28
 def nearest(
     operands: Arrays, k: int, options: ProductOptions, platform: str, corner: Corner
 ) -> Arrays:
-    """Values are minus the squared distances."""
+    """Values are as `reference.nearness` gives them."""
     whole = Chunk(operands, {}, options, corner)
     m, n, depth = map(whole.extent, "mnk")
-    candidates = min(k + max(k // 4, 6), n)
+    candidates = min(k + max(k // 4, min(3 * k, 6)), n)
     if not selection.suits_kernel(k, n, platform):
         return selection.by_sorting(operands, k, options, corner)
     if native.runs_gpu_kernels(platform):
@@ -45,7 +45,8 @@ def nearest(
 def _measured(whole: Chunk, indices: jax.Array) -> Arrays:
     def measure(chunk: Chunk) -> Arrays:
         named = chunk.operands["indices"]
-        return {"values": reference.distances_to(chunk.operands, named, whole.options)}
+        values = reference.nearness(reference.distances_to(chunk.operands, named, whole.options))
+        return {"values": jnp.where(named == reference.UNFILLED, -jnp.inf, values)}
 
     results = {"values": jax.ShapeDtypeStruct(indices.shape, whole.options.wide)}
     chunk = whole._replace(operands=whole.operands | {"indices": indices}, results=results)
@@ -53,16 +54,18 @@ def _measured(whole: Chunk, indices: jax.Array) -> Arrays:
     return over_chunks(measure, chunk, "m", row_bytes) | {"indices": indices}
 
 
-def _with_nan(whole: Chunk, found: Arrays) -> Arrays:
-    """Kernels rank a NaN distance as an infinite one, and report it so."""
-    again = _measured(whole, found["indices"])["values"]
-    return found | {"values": jnp.where(found["values"] == -jnp.inf, again, found["values"])}
+def from_nearness(found: Arrays) -> jax.Array:
+    values = found["values"]
+    is_nan = (values == -jnp.inf) & (found["indices"] != reference.UNFILLED)
+    return jnp.where(
+        is_nan, jnp.nan, jnp.where(values > jnp.finfo(values.dtype).min, values, -jnp.inf)
+    )
 
 
 def _by_differences(whole: Chunk, k: int, platform: str) -> Arrays:
     operands, _, options, corner = whole
     widened = operands | {name: operands[name].astype(options.wide) for name in "ab"}
-    return _with_nan(whole, selection.best(widened, k, options, platform, corner))
+    return selection.best(widened, k, options, platform, corner)
 
 
 def _from_stored_distances(whole: Chunk, k: int, platform: str) -> Arrays:
@@ -75,16 +78,16 @@ def _from_stored_distances(whole: Chunk, k: int, platform: str) -> Arrays:
         name: jnp.zeros_like(distances, dtype, (1,) * (distances.ndim - 1) + (rows, 1))
         for name, rows in [("a", 1), ("b", whole.extent("n"))]
     }
-    per_query = {"bias": jnp.where(jnp.isnan(distances), -jnp.inf, distances)}
+    per_query = {"bias": reference.nearness(distances)}
     per_query |= kernel.masks_of(operands, options, corner)
     found = selection.best(
         stand_ins | {name: array[..., None, :] for name, array in per_query.items()},
         k,
-        options._replace(differences=False, exclude_diagonal=False),
+        options._replace(differences=False, exclude_diagonal=False, exact=False),
         platform,
         corner,
     )
-    return _with_nan(whole, {name: array[..., 0, :] for name, array in found.items()})
+    return {name: array[..., 0, :] for name, array in found.items()}
 
 
 def _center(operands: Arrays) -> jax.Array:
@@ -129,7 +132,7 @@ def _filtered(whole: Chunk, k: int, candidates: int, platform: str) -> Arrays:
         platform,
         corner,
     )
-    found = selection.merged(_measured(whole, scored["indices"]), k, options)
+    found = selection.merged(_measured(whole, scored["indices"]), k)
 
     others_from = (1 - error) * query_norms - 2 * scored["values"][..., -1]
     farthest = -found["values"][..., -1]

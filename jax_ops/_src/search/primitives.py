@@ -43,7 +43,9 @@ def _forward(
         indices = found["indices"]
         found["indices"] = jnp.where(indices == UNFILLED, UNFILLED, indices + corner["n"])
         found = {name: shard.gather("n", part, part.ndim - 1) for name, part in found.items()}
-        found = selection.merged(found, options.k, product)
+        found = selection.merged(found, options.k)
+    if product.differences:
+        found["values"] = neighbors.from_nearness(found)
     found = reference.as_returned(found, shard.sizes["n"], options)
     return {name: found[name] for name in results}
 

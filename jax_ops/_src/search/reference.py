@@ -21,11 +21,15 @@ class TopOptions(NamedTuple):
     largest: bool
 
 
-def rank_of(values: jax.Array, options: ProductOptions) -> jax.Array:
-    """Integers in the order of the values, as in cc/core/ranked.h. A NaN distance ranks as inf."""
+def nearness(negated_squares: jax.Array) -> jax.Array:
+    """As in cc/ops/matmul/arguments.h: NaN ranks after every distance."""
+    bounded = negated_squares.clip(jnp.finfo(negated_squares.dtype).min)
+    return jnp.where(jnp.isnan(negated_squares), -jnp.inf, bounded)
+
+
+def rank_of(values: jax.Array) -> jax.Array:
+    """Integers in the order of the values, as in cc/core/ranked.h."""
     values = jax.lax.stop_gradient(values)
-    if options.differences:
-        values = jnp.where(jnp.isnan(values), -jnp.inf, values)
     bits = jax.lax.bitcast_convert_type(values, f"int{8 * values.dtype.itemsize}")
     limits = np.iinfo(bits.dtype)
     return jnp.where(jnp.isnan(values), limits.max, jnp.where(bits < 0, limits.min - bits, bits))
@@ -45,12 +49,11 @@ def select(
     operands: Arrays, k: int, options: ProductOptions, first: tuple[Any, Any] = (0, 0)
 ) -> Arrays:
     values, mask = reference.values_and_mask(operands, options, first)
-    ranks = rank_of(values, options)
+    values = nearness(values) if options.differences else values
+    ranks = rank_of(values)
     lowest = np.iinfo(ranks.dtype).min
     ranks, indices = jax.lax.top_k(ranks if mask is None else jnp.where(mask, ranks, lowest), k)
     indices = jnp.where(ranks == lowest, UNFILLED, indices)
-    if options.differences:  # So that a NaN elsewhere stays out of the gradient.
-        return {"values": distances_to(operands, indices, options), "indices": indices}
     chosen = jnp.take_along_axis(values, indices, -1, mode="clip")
     return {"values": jnp.where(ranks == lowest, -jnp.inf, chosen), "indices": indices}
 
@@ -65,4 +68,7 @@ def as_returned(found: Arrays, columns: Any, options: TopOptions) -> Arrays:
 def forward(operands: Arrays, _: Iterable[str], options: TopOptions) -> Arrays:
     product = options.product
     signed = operands if options.largest else reference.negated(operands, product)
-    return as_returned(select(signed, options.k, product), product.size_of("n", operands), options)
+    found = select(signed, options.k, product)
+    if product.differences:  # Anew, so that a NaN elsewhere stays out of the gradient.
+        found["values"] = distances_to(operands, found["indices"], product)
+    return as_returned(found, product.size_of("n", operands), options)

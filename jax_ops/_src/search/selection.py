@@ -11,9 +11,9 @@ from jax_ops._src.matmul.reference import ProductOptions
 from jax_ops._src.search import reference
 
 
-def merged(found: Arrays, k: int, options: ProductOptions) -> Arrays:
+def merged(found: Arrays, k: int) -> Arrays:
     """The k best of each row's candidates, in order."""
-    keys = ~reference.rank_of(found["values"], options), found["indices"]
+    keys = ~reference.rank_of(found["values"]), found["indices"]
     _, indices, values = jax.lax.sort((*keys, found["values"]), num_keys=2, is_stable=False)
     return {"values": values[..., :k], "indices": indices[..., :k]}
 
@@ -49,4 +49,4 @@ def best(
         found = launch.on_one_device(operands, ("max", "argmax"), options, platform, corner)
         return {"values": found["max"][..., None], "indices": found["argmax"][..., None]}
     found = kernel.call(operands, options, platform, corner, k=k)
-    return found if found["values"].shape[-1] == k else merged(found, k, options)
+    return found if found["values"].shape[-1] == k else merged(found, k)

@@ -1,0 +1,161 @@
+// One tile of an elementwise call on the CPU.
+#include <utility>
+
+#include "cpu/vector_math.h"
+#include "ops/elementwise/kernels.h"
+
+namespace jax_ops::elementwise {
+namespace {
+
+using namespace cpu::JAX_OPS_ISA;
+
+template <class V, int kFirst, int... kLane>
+JAX_OPS_INLINE V interleave(V a, V b, std::integer_sequence<int, kLane...>) {
+  return V{(kLane % 2 ? b : a)[kFirst + kLane / 2]...};
+}
+
+// Interleaving the first half of the rows with the second, log2(n) times, transposes n × n.
+template <class V, int kSide>
+JAX_OPS_INLINE void transpose(V (&rows)[kSide]) {
+  constexpr auto kAll = std::make_integer_sequence<int, kSide>{};
+  JAX_OPS_UNROLL
+  for (int done = 1; done < kSide; done *= 2) {
+    V mixed[kSide];
+    JAX_OPS_UNROLL
+    for (int i = 0; i < kSide / 2; ++i) {
+      mixed[2 * i] = interleave<V, 0>(rows[i], rows[i + kSide / 2], kAll);
+      mixed[2 * i + 1] = interleave<V, kSide / 2>(rows[i], rows[i + kSide / 2], kAll);
+    }
+    JAX_OPS_UNROLL
+    for (int i = 0; i < kSide; ++i) rows[i] = mixed[i];
+  }
+}
+
+// By squares of 16 bytes a side, which every instruction set shuffles quickly. The last square of a
+// row or a column is moved back to fit.
+template <class T>
+void turn_matrix(const Copy& copy, const char* from, char* to) {
+  constexpr int kSide = 16 / sizeof(T);
+  const int64_t *sources = copy.source_rows.data(), *targets = copy.target_rows.data();
+  const int height = copy.source_rows.size(), width = copy.target_rows.size();
+  if constexpr (kSide > 1) {
+    if (height >= kSide && width >= kSide) {
+      for (int top = 0; top < height; top += kSide) {
+        const int row = min(top, height - kSide);
+        for (int left = 0; left < width; left += kSide) {
+          const int column = min(left, width - kSide);
+          Vector<T, kSide> square[kSide];
+          JAX_OPS_UNROLL
+          for (int i = 0; i < kSide; ++i)
+            __builtin_memcpy(&square[i], from + sources[row + i] + column * sizeof(T), 16);
+          transpose(square);
+          JAX_OPS_UNROLL
+          for (int i = 0; i < kSide; ++i)
+            __builtin_memcpy(to + targets[column + i] + row * sizeof(T), &square[i], 16);
+        }
+      }
+      return;
+    }
+  }
+  const auto move = [&](int row, int column) {
+    __builtin_memcpy(to + targets[column] + row * sizeof(T),
+                     from + sources[row] + column * sizeof(T), sizeof(T));
+  };
+  for (int outer = 0; outer < min(height, width); ++outer) {
+    if (height < width) {
+      for (int column = 0; column < width; ++column) move(outer, column);
+    } else {
+      for (int row = 0; row < height; ++row) move(row, outer);
+    }
+  }
+}
+
+void run_copy(const Copy& copy, const char* from, char* to) {
+  if (copy.source_rows.empty()) {
+    for (const auto& run : copy.matrices)
+      __builtin_memcpy(to + run.to, from + run.from, copy.run_bytes);
+    return;
+  }
+  visit_bits(copy.element_bytes, [&](auto bits) {
+    for (const auto& matrix : copy.matrices)
+      turn_matrix<decltype(bits)>(copy, from + matrix.from, to + matrix.to);
+  });
+}
+
+using Buffers = char[kTiledArrays][kBufferBytes];
+constexpr int kAtOnce = 8;
+
+template <class Acc>
+struct Lanes : VectorMath<Acc> {
+  template <class Function>
+  JAX_OPS_INLINE static void map(Vector<Acc> (&values)[kAtOnce], Function function) {
+    for (auto& value : values) value = function(value);
+  }
+};
+
+// Whole batches are worked out, and what lies past the tile's end goes nowhere.
+template <class Acc>
+[[gnu::flatten]] void compute_real(const Formula& formula, const char* scales, int elements,
+                                   Buffers& buffers) {
+  constexpr int kWidth = kLanes<Acc>;
+  for (int first = 0; first < elements; first += kAtOnce * kWidth) {
+    const auto each = [&](int array, auto element, auto use) {
+      JAX_OPS_UNROLL
+      for (int i = 0; i < kAtOnce; ++i)
+        use(i, buffers[array] + (first + i * kWidth) * sizeof(element));
+    };
+    const auto load = [&](int array, Vector<Acc>(&values)[kAtOnce]) {
+      const auto as = [&](auto element) {
+        each(array, element, [&](int i, const char* from) {
+          values[i] = Stored<decltype(element), Acc>::load(from, kWidth).widen();
+        });
+      };
+      formula.dtypes[array] == DType::kUInt8 ? as(uint8_t{})
+                                             : visit_float<sizeof(Acc)>(formula.dtypes[array], as);
+    };
+    Vector<Acc> totals[kAtOnce] = {};
+    evaluate<RealArithmetic<Lanes<Acc>>>(formula, scales, load, totals);
+    visit_float<sizeof(Acc)>(formula.dtypes[kResult], [&](auto element) {
+      each(kResult, element, [&](int i, char* to) {
+        Stored<decltype(element), Acc>::round(totals[i]).store(to, kWidth);
+      });
+    });
+  }
+}
+
+template <class T>
+[[gnu::flatten]] void compute_complex(const Formula& formula, const char* scales, int elements,
+                                      Buffers& buffers) {
+  using Batch = Complex<T>[kAtOnce];
+  for (size_t byte = 0; byte < elements * sizeof(Complex<T>); byte += sizeof(Batch)) {
+    Batch totals = {};
+    const auto load = [&](int array, Batch& values) {
+      __builtin_memcpy(values, buffers[array] + byte, sizeof(Batch));
+    };
+    evaluate<ComplexArithmetic<T>>(formula, scales, load, totals);
+    __builtin_memcpy(buffers[kResult] + byte, totals, sizeof(Batch));
+  }
+}
+
+}  // namespace
+
+template <>
+void CpuTile<kIsa>::run(const Formula& formula, const CpuPlan& plan, uint32_t tile) {
+  const auto corner = [&](int array) {
+    return formula.data[array] + plan.grid.offset(array, tile);
+  };
+  if (formula.only_moves()) return run_copy(plan.copies[1], corner(1), corner(kResult));
+
+  alignas(64) Buffers buffers;
+  for (int array = 1; array <= formula.terms; ++array)
+    run_copy(plan.copies[array], corner(array), buffers[array]);
+  const DType wide = formula.dtypes[kScales];
+  const auto compute = wide == DType::kFloat32     ? compute_real<float>
+                       : wide == DType::kFloat64   ? compute_real<double>
+                       : wide == DType::kComplex64 ? compute_complex<float>
+                                                   : compute_complex<double>;
+  compute(formula, corner(kScales), plan.elements, buffers);
+  run_copy(plan.copies[kResult], buffers[kResult], corner(kResult));
+}
+
+}  // namespace jax_ops::elementwise

@@ -1,0 +1,58 @@
+// The tile: a box of modes that each array holds in long runs. The GPU and the CPU choose theirs
+// alike, with their own costs.
+#pragma once
+
+#include <array>
+#include <functional>
+
+#include "core/divisor.h"
+#include "ops/elementwise/modes.h"
+
+namespace jax_ops::elementwise {
+
+// How a tile lies in one array.
+struct Runs {
+  int modes;  // How many of the array's modes, from its fastest, a run spans.
+  int64_t bytes, count;
+  int alignment;  // Of every run of every tile, up to 64.
+};
+
+struct Tile {
+  std::array<int, kMaxModes> extents;
+  int elements;
+  Runs runs[kTiledArrays];
+};
+
+// `cost` is that of one tile, and infinite for one that will not do. Scales never vary in a tile.
+Tile choose_tile(const Modes& modes, int most_elements,
+                 const std::function<double(const Tile&)>& cost);
+
+// Where the tiles are. The last along a mode is moved back to end with it, and so no tile has an
+// edge. What two tiles share, both write, with the same bits.
+struct Grid {
+  static constexpr int kMaxRank = 22;
+
+  struct Axis {
+    Divisor tiles;
+    uint32_t step;
+    int64_t last_start, strides[kArrays];
+  };
+
+  int rank;
+  uint32_t tiles;
+  Axis axes[kMaxRank];
+
+  static Grid of(const Modes& modes, const Tile& tile);
+
+  JAX_OPS_SHARED int64_t offset(int array, uint32_t tile) const {
+    int64_t bytes = 0;
+    JAX_OPS_ROLLED
+    for (int i = 0; i < rank; ++i) {
+      const int64_t start = int64_t{axes[i].tiles.take_digit(tile)} * axes[i].step;
+      bytes += min(start, axes[i].last_start) * axes[i].strides[array];
+    }
+    return bytes;
+  }
+};
+
+}  // namespace jax_ops::elementwise
