@@ -13,6 +13,8 @@
 #include "ops/matmul/plan.h"
 #include "ops/norm/handlers.h"
 #include "ops/norm/plan.h"
+#include "ops/reduce/handlers.h"
+#include "ops/reduce/plan.h"
 
 namespace jax_ops {
 namespace {
@@ -25,6 +27,7 @@ nb::list targets() {
   elementwise::add_targets(targets);
   matmul::add_targets(targets);
   norm::add_targets(targets);
+  reduce::add_targets(targets);
 
   nb::list list;
   for (const xla::Target& target : targets) {
@@ -76,12 +79,17 @@ NB_MODULE(_jax_ops, module) {
   module.def("targets", targets);
   module.def("describe_elementwise", describe_elementwise, "shapes"_a, "places"_a,
              "element_bytes"_a);
+  module.attr("field_names") = std::vector<std::string>(kFieldNames, kFieldNames + kFields);
   module.attr("max_group_rank") = kMaxGroupRank;
   module.attr("matmul_tile_columns") = matmul::kTileColumns;
   module.def("matmul_splits", matmul::splits, "gpu"_a, "groups"_a, "rows"_a, "columns"_a,
              "row_bytes"_a, "k"_a);
   module.def("matmul_list_bytes", matmul::list_bytes, "groups"_a, "rows"_a, "splits"_a, "k"_a,
              "accumulator_bytes"_a, "operand_bytes"_a);
+  module.def("reduce_parts", reduce::parts, "gpu"_a, "groups"_a, "length"_a, "inner"_a);
+  module.def("softmax_workspace_bytes", reduce::softmax_workspace_bytes, "rows"_a, "width"_a,
+             "accumulator_bytes"_a);
+  module.def("norm_columns_per_part", norm::columns_per_part, "gpu"_a, "rows"_a, "columns"_a);
   module.def("norm_workspace_bytes", norm::workspace_bytes, "gpu"_a, "groups"_a, "rows"_a,
              "width"_a, "accumulator_bytes"_a, "parameter_gradients"_a);
 }

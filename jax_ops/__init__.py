@@ -8,11 +8,14 @@ from jax_ops._src.loss.arguments import TokenStats
 from jax_ops._src.matmul.api import matmul_layer_norm, matmul_reduce, matmul_softmax
 from jax_ops._src.norm.api import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 from jax_ops._src.norm.arguments import Stats
+from jax_ops._src.norm.quantize import Quantized
+from jax_ops._src.reduce.api import log_softmax, reduce, softmax
 from jax_ops._src.search.api import matmul_top_k, nearest_neighbors
 
 __version__: str = _extension.version
 
 __all__ = [
+    "Quantized",
     "Stats",
     "TokenStats",
     "add_layer_norm",
@@ -20,12 +23,15 @@ __all__ = [
     "elementwise",
     "layer_norm",
     "linear_cross_entropy",
+    "log_softmax",
     "matmul_layer_norm",
     "matmul_reduce",
     "matmul_softmax",
     "matmul_top_k",
     "nearest_neighbors",
     "permute",
+    "reduce",
     "reference",
     "rms_norm",
+    "softmax",
 ]

@@ -26,6 +26,9 @@ _EXAMPLES: dict[str, tuple[Shapes, dict[str, Any]]] = {
     "matmul_layer_norm": (_FACTORS, {"precision": "highest"}),
     "permute": ([(33, 40, 7)], {"order": "abc->cab", "unary": "tanh"}),
     "elementwise": ([(33, 40), (40, 33)], {"spec": "ab,ba->ab", "scales": (2, 3)}),
+    "reduce": ([_ROWS], {"op": ("var", "logsumexp"), "axis": 0}),
+    "softmax": ([_ROWS], {}),
+    "log_softmax": ([_ROWS], {}),
     "matmul_top_k": (_FACTORS, {"k": 5, "precision": "highest"}),
     "nearest_neighbors": ([(33, 40), (770, 40)], {"k": 5}),
     "linear_cross_entropy": (

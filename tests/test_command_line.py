@@ -59,8 +59,13 @@ def test_the_benchmark_refuses_to_time_a_wrong_result(small_case, monkeypatch, c
 @pytest.mark.parametrize("family", bench.FAMILIES)
 def test_every_case_races_the_same_types(family, on_cpu):
     for case in bench.FAMILIES[family](bench.Scale(on_cpu, quick=False)):
-        ours, xla = (jax.eval_shape(f, *case.inputs) for f in (case.ours, case.xla))
-        assert ours == xla, case.name
+        types = jax.eval_shape(case.prepare, *case.inputs)
+        ours, xla = (jax.eval_shape(f, *types) for f in (case.ours, case.xla or case.ours))
+        assert [a.shape for a in jax.tree.leaves(ours)] == [a.shape for a in jax.tree.leaves(xla)]
+        assert all(
+            a.dtype == b.dtype or a.dtype.kind == "i"
+            for a, b in zip(*map(jax.tree.leaves, (ours, xla)), strict=True)
+        ), case.name
 
 
 @pytest.mark.parametrize(

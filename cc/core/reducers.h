@@ -12,7 +12,7 @@ JAX_OPS_SHARED bool is_finite(T value) {
 }
 
 template <class T, int kCount>
-struct alignas(kCount == 2 ? 2 * sizeof(T) : alignof(T)) Sums {
+struct alignas(kCount == 2 && sizeof(T) <= 16 ? 2 * sizeof(T) : alignof(T)) Sums {
   T of[kCount];
 
   JAX_OPS_SHARED static Sums identity() { return {}; }

@@ -37,8 +37,10 @@ struct Extreme {
   }
 
   JAX_OPS_SHARED void merge(const Extreme& other) {
-    const bool ties = other.value == value || (other.value != other.value && value != value);
-    if (ties ? other.index < index : !(other.value <= value) && value == value) *this = other;
+    const auto ties = other.value == value || (other.value != other.value && value != value);
+    const auto wins = (ties && other.index < index) || (!(other.value <= value) && value == value);
+    value = wins ? other.value : value;
+    index = wins ? other.index : index;
   }
 };
 
@@ -136,13 +138,27 @@ struct RowReducer {
     }
   }
 
-  JAX_OPS_SHARED void merge(const RowReducer& other) {
-    merge_moments(other.count, other.mean, other.deviations);
-    sum += other.sum, squares += other.squares, count += other.count, prod *= other.prod;
-    const LogSumExp<Math> before = exponentials;
-    exponentials.merge(other.exponentials);
-    depths = at_own_level(before, depths) + at_own_level(other.exponentials, other.depths);
-    max.merge(other.max), negated_min.merge(other.negated_min), abs_max.merge(other.abs_max);
+  // `peer(x)` gives the other state's x, and is asked only for what is wanted.
+  template <class Peer>
+  JAX_OPS_SHARED void merge_with(uint32_t wanted, Peer peer) {
+    if (wanted & (bit(kCount) | bit(kMean))) {
+      const V other_count = peer(count);
+      if (wanted & bit(kMean)) merge_moments(other_count, peer(mean), peer(deviations));
+      count += other_count;
+    }
+    if (wanted & bit(kSum)) sum += peer(sum);
+    if (wanted & bit(kSquares)) squares += peer(squares);
+    if (wanted & bit(kProd)) prod *= peer(prod);
+    if (wanted & bit(kLevel)) {
+      const LogSumExp<Math> before = exponentials, other{peer(before.level), peer(before.sum)};
+      exponentials.merge(other);
+      if (wanted & bit(kDepths))
+        depths = at_own_level(before, depths) + at_own_level(other, peer(depths));
+    }
+    const auto merge_extreme = [&](Field field, Extreme<Math>& own) {
+      if (wanted & bit(field)) own.merge({peer(own.value), peer(own.index)});
+    };
+    merge_extreme(kMax, max), merge_extreme(kMin, negated_min), merge_extreme(kAbsMax, abs_max);
   }
 
   // Calls `store(field, value)` for each field.

@@ -68,6 +68,8 @@ class Strip {
         rest_(columns_ % kLanes<Acc>) {}
 
   JAX_OPS_INLINE int columns() const { return columns_; }
+  JAX_OPS_INLINE int64_t row_of(Cell cell) const { return row_ + cell.row; }
+  JAX_OPS_INLINE int64_t column_of(Cell cell) const { return column_ + cell.across * kLanes<Acc>; }
   JAX_OPS_INLINE Strip one_row() const { return {0, 1, column_, column_ + columns_}; }
 
   template <class Use>
@@ -81,6 +83,43 @@ class Strip {
     each_stored(array, [&](auto blank, Cell cell, const char* at, int count) {
       use(cell, decltype(blank)::load(at, count).widen());
     });
+  }
+
+  // The same, for an array of a type that is known.
+  template <class T, class Use>
+  JAX_OPS_INLINE void read_as(const GroupRows& array, Use use) const {
+    using S = Stored<T, Acc>;
+    each_cell(
+        [&](Cell cell, int count) { use(cell, S::load(address<S>(array, cell), count).widen()); });
+  }
+
+  // Calls `use(cell, address, count)` for an array of bytes.
+  template <class Use>
+  JAX_OPS_INLINE void each_byte_vector(const GroupRows& array, Use use) const {
+    each_cell([&](Cell cell, int count) {
+      use(cell, address<Stored<uint8_t, Acc>>(array, cell), count);
+    });
+  }
+
+  // Calls `use(row, largest)` with the largest number that `term(cell)` gives in each row.
+  template <class Term, class Use>
+  JAX_OPS_INLINE void largest(Term term, Use use) const {
+    constexpr Acc kLowest = -__builtin_huge_valf();
+    const int whole = whole_, vectors = whole + (rest_ > 0);
+    for (int row = 0; row < rows_; ++row) {
+      V even = kLowest - V{}, odd = even;
+      const auto at = [&](int i) -> V { return term(Cell{row, i, row * vectors + i}); };
+      for (int i = 0; i < whole; i += 2) {
+        const V a = at(i), b = at(min(i + 1, whole - 1));
+        even = a > even ? a : even, odd = b > odd ? b : odd;
+      }
+      even = odd > even ? odd : even;
+      const V last = rest_ > 0 ? at(whole) : even;
+      Acc top = kLowest;
+      for (int lane = 0; lane < kLanes<Acc>; ++lane)
+        top = max<Acc>(max<Acc>(top, even[lane]), lane < rest_ ? last[lane] : top);
+      use(row, top);
+    }
   }
 
   // Stores `make(cell)`, if the call has the array.

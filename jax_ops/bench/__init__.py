@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Iterable
 
-from jax_ops.bench import elementwise, loss, matmul, norm, search
+from jax_ops.bench import elementwise, loss, matmul, norm, reduce, search
 from jax_ops.bench.case import Case, Scale
 
 FAMILIES: dict[str, Callable[[Scale], Iterable[Case]]] = {
     "norm": norm.cases,
+    "reduce": reduce.cases,
     "matmul": matmul.cases,
     "loss": loss.cases,
     "search": search.cases,

@@ -77,6 +77,62 @@ def _chain_case(rows: int) -> Case:
     )
 
 
+def _channels_first_cases(shape: tuple[int, int, int], dtype: str) -> Iterator[Case]:
+    def xla(x: Array, weight: Array, bias: Array) -> Array:
+        rows = jnp.moveaxis(x, 1, -1)
+        return jnp.moveaxis(jax.vmap(_layer_norm, (0, None, None))(rows, weight, bias), -1, 1)
+
+    ours = functools.partial(jax_ops.layer_norm, axis=1)
+    x, w = jax.ShapeDtypeStruct(shape, dtype), jax.ShapeDtypeStruct(shape[1:2], "float32")
+    name, size = f"{'×'.join(map(str, shape))} {dtype}, axis 1", x.size * x.dtype.itemsize
+    yield Case(f"layer_norm {name}", ours, xla, [x, w, w], 2 * size)
+    yield Case(
+        f"layer_norm + gradient {name}",
+        with_gradient(ours),
+        with_gradient(xla),
+        [x, x, w, w],
+        5 * size,
+    )
+
+
+def _staged_cases(elements: int, width: int) -> Iterator[Case]:
+    x = jax.ShapeDtypeStruct((elements // width, width), "bfloat16")
+    w, name = jax.ShapeDtypeStruct((width,), "float32"), f"{x.shape[0]}×{width} bfloat16"
+    for to in ("int8", "float8_e4m3fn"):
+        ours, xla = (
+            functools.partial(module.rms_norm, quantize=to)
+            for module in (jax_ops, jax_ops.reference)
+        )
+        yield Case(f"rms_norm {name}, to {to}", ours, xla, [x, w], 3 * x.size)
+
+    def dropping(x: Array, residual: Array, weight: Array) -> Any:
+        return jax_ops.add_rms_norm(
+            x, residual, weight, dropout_rate=0.1, dropout_key=jax.random.key(0)
+        )
+
+    def by_bernoulli(x: Array, residual: Array, weight: Array) -> Any:
+        kept = jax.random.bernoulli(jax.random.key(0), jnp.float32(0.9), x.shape)
+        return _add_rms_norm(jnp.where(kept, x / 0.9, 0), residual, weight)
+
+    # The masks differ, and so a fifth of the elements.
+    yield Case(
+        f"add_rms_norm {name}, dropout",
+        dropping,
+        by_bernoulli,
+        [x, x, w],
+        8 * x.size,
+        tolerance=0.4,
+    )
+    yield Case(
+        f"add_rms_norm + gradient {name}, dropout",
+        with_gradient(dropping, 2),
+        with_gradient(by_bernoulli, 2),
+        [x, x, x, x, w],
+        18 * x.size,
+        tolerance=0.5,
+    )
+
+
 def _cpu_cases(quick: bool) -> Iterator[Case]:
     in_memory, in_cache = 2**24, 2**18
     sizes = [(in_memory, 4096), (in_cache, 768)]
@@ -86,6 +142,9 @@ def _cpu_cases(quick: bool) -> Iterator[Case]:
         for elements, width in sizes:
             for dtype in ["bfloat16"] if quick else ["float32", "bfloat16"]:
                 yield row_case(kind, elements, width, dtype)
+    if not quick:
+        yield from _channels_first_cases((8, 128, 16384), "float32")
+        yield from _staged_cases(in_memory, 4096)
 
 
 def _gpu_cases(quick: bool) -> Iterator[Case]:
@@ -98,6 +157,9 @@ def _gpu_cases(quick: bool) -> Iterator[Case]:
             yield row_case(kind, elements, 4096, "float16")
             yield row_case(kind, elements, 4096, "float32")
             yield row_case(kind, elements, 4096, "bfloat16", batch=16)
+    if not quick:
+        yield from _channels_first_cases((64, 128, 16384), "bfloat16")
+        yield from _staged_cases(elements, 4096)
     yield from map(_chain_case, [1] if quick else [1, 32])
 
 

@@ -40,6 +40,8 @@ class Entry:
     """How many arrays like the first it may hold for each member of a batch."""
     primitive: str = ""
     """If it is not named as its kernel is."""
+    knows_its_rows: bool = False
+    """Whether a result depends on its row's number, which `shard_map` changes."""
 
     @property
     def function_name(self):
@@ -103,6 +105,26 @@ def _loss(name, sums_rows, **options):
     )
 
 
+def _along_rows(name, call, backward):
+    def masked(f, x, gate):
+        # Both arrays reach the operation as they are unless they suit each other.
+        if getattr(x, "shape", ())[-1:] != getattr(gate, "shape", None):
+            return f(x, *["sum"] * (name == "reduce"), axis=-1, where=gate)
+        gate = jnp.expand_dims(gate, range(x.ndim - 1))
+        return call(f, x + gate, gate > -1.2)
+
+    kernel = "reduce" if name == "reduce" else "softmax"
+    return Entry(
+        name,
+        masked,
+        lambda rows, size: [(*rows, size), (size,)],
+        (0,),
+        (kernel,),
+        backward,
+        temporaries=1,
+    )
+
+
 ENTRIES = [
     _norm("rms_norm", lambda f, x, w: f(x, w, weight_offset=1.0), 1, 1),
     _norm("layer_norm", lambda f, x, w, b: f(x, w, b, return_stats=True), 1, 2),
@@ -117,6 +139,8 @@ ENTRIES = [
         "matmul_softmax",
         lambda f, a, b: f(a, b, scale=0.3, precision="highest"),
         lambda size: [(size, 10)],
+        backward=("softmax_backward",),
+        differentiated=("softmax",),
     ),
     _product(
         "matmul_layer_norm",
@@ -141,6 +165,26 @@ ENTRIES = [
     ),
     _loss("linear_cross_entropy-tokens", False, reduction="none", return_stats=True),
     _loss("linear_cross_entropy-sum", True, reduction="sum", z_loss=0.01),
+    Entry(
+        "layer_norm-columns",
+        lambda f, x, w: f(x, w, axis=-2, return_stats=True),
+        lambda rows, size: [(*rows, size, 3), (size,)],
+        (0,),
+        ("norm",),
+        ("norm_backward",),
+    ),
+    Entry(
+        "add_rms_norm-dropout",
+        lambda f, x, r, w: f(x, r, w, dropout_rate=0.25, dropout_key=jax.random.key(0)),
+        lambda rows, size: [(*rows, size), (*rows, size), (size,)],
+        (0, 1),
+        ("norm",),
+        ("norm_backward",),
+        knows_its_rows=True,
+    ),
+    _along_rows("reduce", lambda f, x, m: f(x, ("var", "logsumexp"), -1, where=m), ()),
+    _along_rows("softmax", lambda f, x, m: f(x, where=m), ("softmax_backward",)),
+    _along_rows("log_softmax", lambda f, x, _: f(x), ("softmax_backward",)),
     Entry(
         "permute",
         lambda f, x, scale: f(x, "...ab->...ba", scale=scale),

@@ -1,5 +1,6 @@
 """It shards, on four simulated CPU devices."""
 
+import functools
 import re
 
 import jax
@@ -173,18 +174,23 @@ def test_shard_map(op, kinds, check_vma, manual):
     """A replicated weight's gradient is summed over the devices, once."""
     mesh, arrays = make_mesh(kinds), op.arrays()
     rows = P(*(axis if axis in manual else None for axis in "ab"))
-    mapped = jax.shard_map(
-        (lambda *a: jax.lax.psum(op.ours(*a), tuple(manual))) if op.sums_rows else op.ours,
+    mapping = functools.partial(
+        jax.shard_map,
         mesh=mesh,
         in_specs=specs_of(op, rows),
         out_specs=REPLICATED if op.sums_rows else rows,
         axis_names=set(manual),
         check_vma=check_vma,
     )
+    mapped = mapping(
+        (lambda *a: jax.lax.psum(op.ours(*a), tuple(manual))) if op.sums_rows else op.ours
+    )
     leaves_automatic = any(k == AUTO and a not in manual for k, a in zip(kinds, "ab", strict=True))
     with jax.set_mesh(mesh):
         placed = place(arrays, mesh, specs_of(op, P("a", "b")))
         actual = run_with(() if leaves_automatic else op.both, value_and_gradient(mapped), *placed)
+        if op.knows_its_rows:
+            return assert_same(actual, jax.jit(value_and_gradient(mapping(op.reference)))(*placed))
     assert_same(actual, expected_for(op, arrays))
 
 

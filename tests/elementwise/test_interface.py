@@ -171,3 +171,11 @@ def test_a_sharded_mode_stays_sharded_where_it_goes(kinds):
     assert re.search(r"\[2,3,1\].*jax_ops_elementwise", compiled.as_text())
     assert compiled(*placed).sharding.is_equivalent_to(NamedSharding(mesh, P("b", None, "a")), 3)
     np.testing.assert_array_equal(compiled(*placed), 2 * (X + X[0]).T)
+
+
+def test_promotion():
+    assert elementwise("abc,->cba", X.astype(BF16), 2.0, combine="max").dtype == BF16
+    small = X.astype(jnp.int4)
+    np.testing.assert_array_equal(permute(small, None, dtype="int8"), small.astype("int8").T)
+    with pytest.raises(TypeError, match="to one type; pass dtype"):
+        elementwise("abc,abc->abc", X.astype(BF16), X.astype(jnp.float8_e5m2))

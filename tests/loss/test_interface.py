@@ -239,3 +239,32 @@ def test_errors(change, message):
     with pytest.raises((TypeError, ValueError), match=message):
         linear_cross_entropy(**given | change)
     assert jnp.isfinite(linear_cross_entropy(**given))
+
+
+def test_equal_columns_never_favour_the_label():
+    x, _, labels = problem(200, 49, 256)
+    weight = np.full((256, 50), 0.01, np.float32)
+    _, stats = linear_cross_entropy(x, weight, labels + 1, reduction="mean", return_stats=True)
+    assert not stats.argmax.any()
+
+
+def test_subnormal_weights_in_float16():
+    x, weight, labels = problem(20, 50, 64)
+    x, weight = 500 * x, weight / 8000
+    found = linear_cross_entropy(x, weight, labels, reduction="none", compute_dtype="float16")
+    rounded = (array.astype("float16") for array in (x, weight))
+    assert_same(found, linear_cross_entropy(*rounded, labels, reduction="none"), 1e-5)
+
+
+def test_a_learned_temperature_with_a_class_ruled_out():
+    x, weight, labels = problem(6, 9, 4, F64)
+
+    def slope(least):
+        bias = np.where(np.arange(9) == 8, least, 0)
+        return jax.grad(
+            lambda t: linear_cross_entropy(
+                x, weight, labels % 8, bias=bias, temperature=t, reduction="mean"
+            )
+        )(0.7)
+
+    assert_same(slope(-np.inf), slope(-1e4))

@@ -8,4 +8,4 @@ include(${cc}/toolchain/simd.cmake)
 
 add_executable(norm_cpu_test norm_cpu_test.cc ${cc}/cpu/instruction_sets.cc ${cc}/cpu/parallel.cc
   ${cc}/gpu/tile/team_layout.cc ${cc}/ops/norm/cpu.cc ${cc}/ops/norm/plan.cc)
-add_simd_sources(norm_cpu_test ${cc}/ops/norm/cpu_rows.simd.cc)
+add_simd_sources(norm_cpu_test ${cc}/ops/norm/cpu_rows.simd.cc ${cc}/ops/norm/cpu_columns.simd.cc)

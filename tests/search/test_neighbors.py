@@ -179,3 +179,23 @@ def test_integer_coordinates():
 def test_errors(change, message):
     with pytest.raises(ValueError, match=message):
         jax_ops.nearest_neighbors(**{"queries": cloud(2, 3), "points": cloud(5, 3)} | change)
+
+
+@pytest.mark.parametrize("module", [jax_ops, jax_ops.reference], ids=["ours", "plain"])
+@pytest.mark.parametrize(("metric", "spoiled"), [("cosine", 0.0), ("euclidean", np.nan)])
+def test_a_nan_distance_has_no_gradient(module, metric, spoiled):
+    def gradients(queries):
+        def loss(queries, points):
+            return module.nearest_neighbors(queries, points, metric=metric)[0][0].sum()
+
+        with jax.numpy_dtype_promotion("strict"):
+            return jax.grad(loss, 1)(np.float32(queries), np.float32([[1, 0], [0, 1], [1, 1]]))
+
+    assert_same(gradients([[1, 2], [spoiled, 0]]), gradients([[1, 2]]), 1e-6)
+
+
+def test_large_integers_are_exact_or_refused():
+    times = np.int32([[1_700_000_000], [1_700_000_010], [1_700_000_050]])
+    assert jax_ops.nearest_neighbors(times[2:], times, 3)[0].tolist() == [[0, 40, 50]]
+    with jax.enable_x64(False), pytest.raises(TypeError, match="float32 may not hold"):
+        jax_ops.nearest_neighbors(times[2:], times, 3)

@@ -13,12 +13,18 @@ struct Words {
   uint32_t of[kCount];
 };
 
-template <class Reducer>
-JAX_OPS_DEVICE void merge_with_lane(Reducer& state, int distance) {
-  auto words = bit_cast<Words<Reducer>>(state);
+// The value of the lane whose number differs by these bits. The whole warp takes part.
+template <class T>
+JAX_OPS_DEVICE T from_lane(const T& own, int distance) {
+  auto words = bit_cast<Words<T>>(own);
   JAX_OPS_UNROLL
   for (uint32_t& word : words.of) word = vendor::shuffle_xor(word, distance);
-  state.merge(bit_cast<Reducer>(words));
+  return bit_cast<T>(words);
+}
+
+template <class Reducer>
+JAX_OPS_DEVICE void merge_with_lane(Reducer& state, int distance) {
+  state.merge(from_lane(state, distance));
 }
 
 // Within each run of `lanes` lanes, a power of two. The whole warp takes part.

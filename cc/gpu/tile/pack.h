@@ -9,7 +9,7 @@ namespace jax_ops::gpu {
 template <class T, class Acc, int kCount>
 struct alignas(min<int>(sizeof(T) * kCount, 16)) Pack {
   static constexpr int kBytes = sizeof(T) * kCount;
-  uint32_t words[kBytes / 4];
+  uint32_t words[(kBytes + 3) / 4];
 
   JAX_OPS_DEVICE static Pack load(const char* from) { return *reinterpret_cast<const Pack*>(from); }
   JAX_OPS_DEVICE void store(char* to) const { *reinterpret_cast<Pack*>(to) = *this; }

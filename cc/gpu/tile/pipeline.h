@@ -33,7 +33,7 @@ class Stages {
 template <class Tile>
 struct Step {
   Row<Tile> row;
-  int stage;
+  int stage, number;
 };
 
 template <class Tile, class T>
@@ -125,7 +125,7 @@ class Walk {
     Row<Tile> row = team_.row(step_);
     // Or the tests of its bits are hoisted out of the loop, into more registers than there are.
     vendor::obscure(row.elements);
-    return {row, stage_};
+    return {row, stage_, step_};
   }
 
   // The inputs have been loaded, so their stage goes to a later row.

@@ -4,7 +4,7 @@
 #include <cfloat>
 #include <cmath>
 
-#include "gpu/vendor/vendor.h"
+#include "gpu/tile/tile.h"
 
 namespace jax_ops::gpu {
 
@@ -50,6 +50,25 @@ struct ScalarMath {
     } else {
       return vendor::fast_exp2(x * 1.44269504f);
     }
+  }
+};
+
+// A reducer that keeps NaN.
+struct Largest {
+  float value;
+
+  JAX_OPS_DEVICE static Largest identity() { return {-ScalarMath<float>::kInfinity}; }
+
+  JAX_OPS_DEVICE void merge(const Largest& other) {
+    value = vendor::max_or_nan(value, other.value);
+  }
+
+  template <int kCount>
+  JAX_OPS_DEVICE static Largest of(const float (&values)[kCount]) {
+    Largest chains[4] = {{values[0]}, {values[1]}, {values[2]}, {values[3]}};
+    unrolled<kCount - 4>([&](int i) { chains[i % 4].merge({values[i + 4]}); });
+    chains[0].merge(chains[1]), chains[2].merge(chains[3]), chains[0].merge(chains[2]);
+    return chains[0];
   }
 };
 

@@ -82,7 +82,11 @@ class Team {
     });
   }
 
-  JAX_OPS_DEVICE ScalarWindow<Acc> scalars(const RowView& view) const {
+  // Of the first element of one of the thread's packs.
+  JAX_OPS_DEVICE int64_t column(int pack) const { return column_ + pack * threads() * Tile::kPack; }
+
+  template <class T = Acc>
+  JAX_OPS_DEVICE ScalarWindow<T> scalars(const RowView& view) const {
     return {cursor(view, 0), thread_ == 0 && segment_ == 0};
   }
 

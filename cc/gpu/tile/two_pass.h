@@ -16,6 +16,19 @@ void merge_segments(Reducer* partials, int64_t segments) {
   if (vendor::thread_index() == 0) *row = merged;
 }
 
+// Where each segment of each row leaves its reducer.
+template <class Reducer>
+RowView segment_partials(const RowSpace& space, const TeamPlan& plan, char* workspace) {
+  return dense_view(workspace, DType::kUInt8, space, space.rows,
+                    plan.layout.segments.value * sizeof(Reducer));
+}
+
+template <class Reducer>
+void launch_merge(const RowSpace& space, const TeamPlan& plan, char* partials, Stream stream) {
+  vendor::launch(merge_segments<Reducer>, {space.groups * space.rows, current_device().lanes},
+                 stream, reinterpret_cast<Reducer*>(partials), int64_t{plan.layout.segments.value});
+}
+
 // `measuring` is for the first of two passes: `arguments` without the arrays that it does not need.
 template <class Reducer, class Arguments>
 void launch_rows(void (*kernel)(Arguments, TeamLayout, Split), const Arguments& measuring,
@@ -25,13 +38,9 @@ void launch_rows(void (*kernel)(Arguments, TeamLayout, Split), const Arguments& 
                    split.pass == Pass::kMeasure ? measuring : arguments, plan.layout, split);
   };
   if (!plan.takes_two_passes()) return run({Pass::kOnly, {}});
-  const RowView view = dense_view(partials, DType::kUInt8, arguments.space, arguments.space.rows,
-                                  plan.layout.segments.value * sizeof(Reducer));
+  const RowView view = segment_partials<Reducer>(arguments.space, plan, partials);
   run({Pass::kMeasure, view});
-  const LaunchShape warp_per_row{arguments.space.groups * arguments.space.rows,
-                                 current_device().lanes};
-  vendor::launch(merge_segments<Reducer>, warp_per_row, stream,
-                 reinterpret_cast<Reducer*>(partials), int64_t{plan.layout.segments.value});
+  launch_merge<Reducer>(arguments.space, plan, partials, stream);
   run({Pass::kApply, view});
 }
 

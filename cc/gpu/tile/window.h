@@ -54,12 +54,21 @@ JAX_OPS_DEVICE void advance(Cursors&... cursors) {
   (cursors.advance(), ...);
 }
 
+// For an array that is used too seldom to keep registers for.
+template <class Window>
+JAX_OPS_DEVICE Window at_step(Window window, int number) {
+  window.at += number * window.bytes_per_step;
+  return window;
+}
+
 template <class Tile, class T, Edges kEdges = Tile::kEdges, int kMaxBytes = 16 / Tile::kPack>
 struct Window : Cursor {
   using Stored = Pack<T, typename Tile::Acc, Tile::kPack>;
   int threads;
 
-  JAX_OPS_DEVICE char* address(int pack) const { return at + pack * threads * Stored::kBytes; }
+  JAX_OPS_DEVICE char* address(int pack) const {
+    return at + pack * threads * int{Tile::kPack * sizeof(T)};
+  }
 
   JAX_OPS_DEVICE bool is_aligned() const {
     return kEdges != Edges::kUnaligned || reinterpret_cast<uintptr_t>(at) % alignof(Stored) == 0;

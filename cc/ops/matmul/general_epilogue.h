@@ -83,7 +83,12 @@ class GeneralEpilogue {
     if (!product().wanted) return;
     gpu::unrolled<kRows>([&](int r) {
       const int row = item_.first_row + Layout::template row<kRows>(r);
-      const auto merged = gpu::merge_row<Layout>(reducers_[r]);
+      RowReducer<Math>& merged = reducers_[r];
+      constexpr int kNear = Layout::kRowLanes[0], kFar = Layout::kRowLanes[1];
+      JAX_OPS_ROLLED
+      for (int distance = kNear; distance <= kFar; distance *= 2)
+        merged.merge_with(product().wanted,
+                          [&](auto own) { return gpu::from_lane(own, distance); });
       if (Layout::first_column() != 0 || row >= product().space.rows) return;
       merged.finish([&](Field field, auto value) {
         product().store(field, item_.group, item_.split, row, value);

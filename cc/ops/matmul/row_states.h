@@ -8,22 +8,7 @@
 namespace jax_ops::matmul {
 
 using FloatMath = gpu::ScalarMath<float>;
-
-struct Largest {
-  float value;
-
-  JAX_OPS_DEVICE void merge(const Largest& other) {
-    value = gpu::vendor::max_or_nan(value, other.value);
-  }
-
-  template <int kCount>
-  JAX_OPS_DEVICE static Largest of(const float (&values)[kCount]) {
-    Largest chains[4] = {{values[0]}, {values[1]}, {values[2]}, {values[3]}};
-    gpu::unrolled<kCount - 4>([&](int i) { chains[i % 4].merge({values[i + 4]}); });
-    chains[0].merge(chains[1]), chains[2].merge(chains[3]), chains[0].merge(chains[2]);
-    return chains[0];
-  }
-};
+using gpu::Largest;
 
 template <Epilogue kEpilogue, class Layout>
 struct RowState;

@@ -2,6 +2,9 @@
 #pragma once
 
 #include "core/rows.h"
+#include "gpu/tile/team_layout.h"
+#include "ops/norm/dropout.h"
+#include "ops/norm/quantized.h"
 
 namespace jax_ops::norm {
 
@@ -16,19 +19,24 @@ struct Common {
   int64_t workspace_bytes;
   RowView weight;
   RowView mean, inv_std;  // The forward pass writes them, and the backward pass reads them.
+  Dropout dropout;
+  bool goes_down;  // The norm is down the columns, as down_columns.h describes.
 };
 
 struct Forward : Common {
   RowView x, residual, x_bias, bias;
   RowView y, total;  // `total` has its dtype even when null, for the rounding.
+  Quantized quantized;
+  gpu::Split magnitudes;  // A quantized row that takes two passes takes a third for its scale.
 
+  bool has_stages() const { return dropout || quantized; }
   DType parameter_dtype() const { return weight ? weight.dtype : bias ? bias.dtype : x.dtype; }
   int parameter_gradients() const { return 0; }
 };
 
 struct Backward : Common {
   RowView total, d_y, d_total, d_mean, d_inv_std;
-  RowView d_x, d_residual;             // The same values, in two dtypes.
+  RowView d_x, d_residual;             // The same values in two dtypes, but for dropout.
   RowView d_weight, d_bias, d_x_bias;  // Summed over each group's rows.
 
   int parameter_gradients() const { return bool(d_weight) + bool(d_bias) + bool(d_x_bias); }

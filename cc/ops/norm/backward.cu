@@ -7,6 +7,7 @@
 #include "gpu/tile/sum_slots.h"
 #include "gpu/tile/two_pass.h"
 #include "ops/norm/kernels.h"
+#include "ops/norm/stages.h"
 
 namespace jax_ops::norm {
 
@@ -78,8 +79,13 @@ void backward(const JAX_OPS_IN_PLACE Backward norm, const TeamLayout layout,
         unrolled<Tile::kPacks>([&](int pack) { d_x[pack] += d_total[pack].widen(); });
       }
       unrolled<Tile::kPacks>([&](int pack) {
-        if (d_x_out) d_x_out.store(row, pack, d_x[pack]);
         if (kTwoTypes && d_residual_out) d_residual_out.store(row, pack, d_x[pack]);
+        if (const Dropout& dropout = vendor::first_argument(norm).dropout; kGeneral && dropout) {
+          const Seed seed =
+              at_step(team.template scalars<Seed>(dropout.seeds), step.number).load(row);
+          d_x[pack] = dropped<Tile>(dropout, seed, team.column(pack), d_x[pack]);
+        }
+        if (d_x_out) d_x_out.store(row, pack, d_x[pack]);
         if (kGeneral && row.has(pack)) d_x_bias[pack] += d_x[pack];
       });
     }

@@ -44,7 +44,27 @@ void prepare_results(const RowSpace& space, std::initializer_list<RowView> resul
   }
 }
 
+template <class Arguments>
+void for_columns(const Arguments& norm, cpu::Pool& pool,
+                 void (*body)(const Arguments&, uint32_t, int64_t)) {
+  const RowSpace& space = norm.space;
+  for_parts(pool, space, ceil_div(space.width, kCpuColumns), space.rows * kCpuColumns,
+            [&](uint32_t group, int64_t part) { body(norm, group, part); });
+}
+
 }  // namespace
+
+void run_down(const Forward& norm, cpu::Pool& pool) {
+  prepare_results(norm.space, {norm.y, norm.total});
+  for_columns(norm, pool,
+              cpu::visit_instruction_set([](auto isa) { return &CpuRows<isa>::forward_columns; }));
+}
+
+void run_down(const Backward& norm, cpu::Pool& pool) {
+  prepare_results(norm.space, {norm.d_x, norm.d_residual});
+  for_columns(norm, pool,
+              cpu::visit_instruction_set([](auto isa) { return &CpuRows<isa>::backward_columns; }));
+}
 
 void run(const Forward& norm, cpu::Pool& pool) {
   const auto forward = cpu::visit_instruction_set([](auto isa) { return &CpuRows<isa>::forward; });

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpu/instruction_sets.h"
-#include "ops/norm/arguments.h"
+#include "ops/norm/plan.h"
 
 namespace jax_ops::norm {
 
@@ -11,13 +11,17 @@ struct RowRange {
   int64_t begin, end;
 };
 
-// cpu_rows.simd.cc defines the members for the instruction set that it is compiled for.
+// The .simd.cc files define the members for the instruction set that they are compiled for.
 template <cpu::Isa>
 struct CpuRows {
   static void forward(const Forward& norm, const RowRange& rows);
 
   // Overwrites row `slot` of the parameters' gradients, which are in the accumulator's dtype.
   static void backward(const Backward& norm, const RowRange& rows, int64_t slot);
+
+  // For kCpuColumns columns.
+  static void forward_columns(const Forward& norm, uint32_t group, int64_t part);
+  static void backward_columns(const Backward& norm, uint32_t group, int64_t part);
 
   // Adds up a group's first `slots` rows of `partials`, in the strip that starts at `column`.
   static void sum_slots(const RowSpace& space, const RowView& partials, const RowView& result,

@@ -36,6 +36,54 @@ JAX_OPS_INLINE void measure(const Strip<Acc>& strip, const Vector<Acc>* total, b
 }
 
 template <class Acc>
+[[gnu::noinline]] void drop(const Dropout& dropout, const GroupRows& seeds, const Strip<Acc>& strip,
+                            Vector<Acc>* buffer) {
+  strip.for_each([&](Cell c) {
+    const uint32_t bits =
+        dropout.keeps(seeds.load<Seed>(strip.row_of(c)), strip.column_of(c), kLanes<Acc>);
+    Vector<Acc> kept;
+    for (int lane = 0; lane < kLanes<Acc>; ++lane) kept[lane] = bits >> lane & 1;
+    buffer[c.index] = kept != 0 ? buffer[c.index] * dropout.factor.as<Acc>() : Vector<Acc>{};
+  });
+}
+
+// `each_strip(use)` calls `use(strip)` with the smoothed result in `y`.
+template <class Acc, class EachStrip>
+[[gnu::noinline]] void quantize(const Forward& norm, uint32_t group, int64_t first, int rows,
+                                const Vector<Acc>* y, EachStrip each_strip) {
+  using V = Vector<Acc>;
+  const Quantized& quantized = norm.quantized;
+  PerRow<Acc> largest = {};
+  PerRow<float> inverse;
+  each_strip(true, [&](const Strip<Acc>& strip) {
+    const auto magnitude = [&](Cell c) { return y[c.index] < 0 ? -y[c.index] : y[c.index]; };
+    strip.largest(magnitude, [&](int row, Acc top) { largest[row] = max(largest[row], top); });
+    // The maximum passes over NaN.
+    strip.template sum<1>(
+        [&](Cell c) { return Sums<V, 1>{y[c.index] != y[c.index] ? y[c.index] : V{}}; },
+        [&](int row, auto nan) { largest[row] += nan.of[0]; });
+  });
+  for (int row = 0; row < rows; ++row) {
+    const float scale = quantized.scale_for(largest[row]);
+    GroupRows(quantized.scales, norm.space, group).store(first + row, scale),
+        inverse[row] = 1 / scale;
+  }
+  if (!quantized.values) return;
+  each_strip(false, [&](const Strip<Acc>& strip) {
+    quantized.visit_format([&](auto format) {
+      strip.each_byte_vector(
+          {quantized.values, norm.space, group}, [&](Cell c, char* at, int count) {
+            const auto scaled =
+                __builtin_convertvector(y[c.index], Vector<float, kLanes<Acc>>) * inverse[c.row];
+            Vector<uint32_t, kLanes<Acc>> codes;
+            for (int lane = 0; lane < kLanes<Acc>; ++lane) codes[lane] = format.round(scaled[lane]);
+            store_bytes(at, __builtin_convertvector(codes, Vector<uint8_t, kLanes<Acc>>), count);
+          });
+    });
+  });
+}
+
+template <class Acc>
 [[gnu::flatten]] void forward_rows(const Forward& norm, const RowRange& range) {
   using V = Vector<Acc>;
   const auto rows_of = [&](const RowView& view) {
@@ -51,11 +99,12 @@ template <class Acc>
   PerRow<Acc> inv_std;
 
   const auto load_total = [&](const Strip<Acc>& strip) {
-    if (residual && residual.dtype == x.dtype && !x_bias)
+    if (residual && residual.dtype == x.dtype && !x_bias && !norm.dropout)
       return strip.add_and_round(x, residual, total, total_out);
     const auto add = [&](Cell c, V value) { total[c.index] += value; };
     strip.read(x, [&](Cell c, V value) { total[c.index] = value; });
     if (x_bias) strip.read(x_bias, add);
+    if (norm.dropout) drop(norm.dropout, rows_of(norm.dropout.seeds), strip, total);
     if (residual) strip.read(residual, add), strip.round(total, total_out);
   };
 
@@ -77,18 +126,34 @@ template <class Acc>
       inv_std_out.store(first + row, inv_std[row]);
     }
 
+    const auto prepare = [&](const Strip<Acc>& strip) {
+      if (!fits) load_total(strip);
+      if (fits && first != range.begin) return;
+      strip.load_parameter(rows_of(norm.weight), norm.weight_base.as<Acc>(), weight);
+      strip.load_parameter(rows_of(norm.bias), 0, bias);
+    };
+    const auto y = [&](Cell c) {
+      return (total[c.index] - moments[c.row].mean) * inv_std[c.row] * weight[c.across] +
+             bias[c.across];
+    };
     for (int64_t column = 0; y_out && column < width; column += Strip<Acc>::kColumns) {
       const Strip<Acc> strip(first, rows, column, width);
-      if (!fits) load_total(strip);
-      if (!fits || first == range.begin) {
-        strip.load_parameter(rows_of(norm.weight), norm.weight_base.as<Acc>(), weight);
-        strip.load_parameter(rows_of(norm.bias), 0, bias);
-      }
-      strip.write(y_out, [&](Cell c) {
-        return (total[c.index] - moments[c.row].mean) * inv_std[c.row] * weight[c.across] +
-               bias[c.across];
-      });
+      prepare(strip);
+      strip.write(y_out, y);
     }
+    if (!norm.quantized) continue;
+    quantize<Acc>(norm, range.group, first, rows, total, [&](bool is_first_pass, auto use) {
+      for (int64_t column = 0; column < width; column += Strip<Acc>::kColumns) {
+        const Strip<Acc> strip(first, rows, column, width);
+        if (is_first_pass || !fits) {
+          prepare(strip);
+          strip.for_each([&](Cell c) { total[c.index] = y(c); });
+          if (const auto smooth = rows_of(norm.quantized.smooth))
+            strip.read(smooth, [&](Cell c, V value) { total[c.index] *= value; });
+        }
+        use(strip);
+      }
+    });
   }
 }
 
@@ -158,8 +223,9 @@ template <class Acc>
             g(c) * inv_std[c.row] - along[c.row].constant - z[c.index] * along[c.row].slope;
       });
       if (d_total) strip.read(d_total, [&](Cell c, V value) { d[c.index] += value; });
-      strip.write(d_x_out, current);
       strip.write(d_residual_out, current);
+      if (norm.dropout) drop(norm.dropout, rows_of(norm.dropout.seeds), strip, d);
+      strip.write(d_x_out, current);
       strip.accumulate(d_x_bias, current);
     }
   }

@@ -7,6 +7,7 @@
 #include "gpu/tile/two_pass.h"
 #include "ops/norm/kernels.h"
 #include "ops/norm/moments.h"
+#include "ops/norm/stages.h"
 
 namespace jax_ops::norm {
 
@@ -46,8 +47,13 @@ void forward_walk(const JAX_OPS_IN_PLACE Forward norm, const TeamLayout layout,
     if (residual) {
       const auto residuals = residual.load(step);
       unrolled<Tile::kPacks>([&](int pack) {
-        const auto biased =
-            Variant::kIsGeneral ? xs[pack].widen() + x_bias[pack] : xs[pack].widen();
+        auto biased = Variant::kIsGeneral ? xs[pack].widen() + x_bias[pack] : xs[pack].widen();
+        if (const Dropout& dropout = vendor::first_argument(norm).dropout;
+            Variant::kIsGeneral && dropout) {
+          const Seed seed =
+              at_step(team.template scalars<Seed>(dropout.seeds), step.number).load(row);
+          biased = dropped<Tile>(dropout, seed, team.column(pack), biased);
+        }
         total[pack] = total_out.round(biased + residuals[pack].widen());
         if (total_out) total_out.store(row, pack, total[pack]);
       });
@@ -66,22 +72,53 @@ void forward_walk(const JAX_OPS_IN_PLACE Forward norm, const TeamLayout layout,
                                              norm.epsilon.as<Acc>());
     mean_out.store(row, moments.mean);
     inv_std_out.store(row, inv_std);
-    if (!y_out) continue;
-    unrolled<Tile::kPacks>([&](int pack) {
+    const auto y = [&](int pack) {
       total[pack].keep_packed();
-      y_out.store(row, pack,
-                  (total[pack].widen() - moments.mean) * inv_std * weight[pack] + bias[pack]);
-    });
+      return (total[pack].widen() - moments.mean) * inv_std * weight[pack] + bias[pack];
+    };
+    if (y_out) unrolled<Tile::kPacks>([&](int pack) { y_out.store(row, pack, y(pack)); });
+    if constexpr (Variant::kIsGeneral) {
+      const Forward& call = vendor::first_argument(norm);
+      const Quantized& quantized = call.quantized;
+      if (!quantized) continue;
+      const auto smoothed =
+          PerPack<Tile>::generate(y) * team.load_parameter(quantized.smooth, !quantized.smooth);
+      const auto magnitudes =
+          at_step(team.template partials<Largest>(call.magnitudes), step.number);
+      const Largest largest = call.magnitudes.pass == Pass::kApply
+                                  ? magnitudes.load(row)
+                                  : team.merge(magnitude(row, smoothed));
+      if (call.magnitudes.pass == Pass::kMeasure) {
+        magnitudes.store(row, largest);
+        continue;
+      }
+      const float scale = quantized.scale_for(largest.value);
+      at_step(team.template scalars<float>(quantized.scales), step.number).store(row, scale);
+      store_quantized(quantized,
+                      at_step(team.template window<uint8_t>(quantized.values), step.number), row,
+                      smoothed, scale);
+    }
   }
 }
 
 void launch_walk(const Forward& norm, const TeamPlan& plan, Stream stream) {
   visit_tile<kForwardPacks>(plan.tile, [&](auto variant) {
-    using Acc = typename decltype(variant)::Tile::Acc;
-    Forward measuring = norm;
+    using Parts = Moments<typename decltype(variant)::Tile::Acc>;
+    const auto kernel = forward_walk<decltype(variant)>;
+    const RowSpace& space = norm.space;
+    Forward measuring = norm, applying = norm;
     measuring.total.data = nullptr;
-    launch_rows<Moments<Acc>>(forward_walk<decltype(variant)>, measuring, norm, plan,
-                              norm.workspace, stream);
+    const bool takes_a_third = norm.quantized && plan.takes_two_passes();
+    char* magnitudes =
+        norm.workspace + space.groups * space.rows * plan.layout.segments.value * sizeof(Parts);
+    if (takes_a_third)
+      applying.magnitudes = {Pass::kMeasure, segment_partials<Largest>(space, plan, magnitudes)};
+    launch_rows<Parts>(kernel, measuring, applying, plan, norm.workspace, stream);
+    if (!takes_a_third) return;
+    launch_merge<Largest>(space, plan, magnitudes, stream);
+    measuring.magnitudes = {Pass::kApply, applying.magnitudes.partials};
+    vendor::launch(kernel, plan.launch, stream, measuring, plan.layout,
+                   Split{Pass::kApply, segment_partials<Parts>(space, plan, norm.workspace)});
   });
 }
 

@@ -10,14 +10,22 @@ class Pool;
 namespace jax_ops::norm {
 
 void launch_sweep(const Forward& norm, const gpu::TeamPlan& plan, gpu::Stream stream);
+void launch_staged(const Forward& norm, const gpu::TeamPlan& plan, gpu::Stream stream);
 void launch_walk(const Forward& norm, const gpu::TeamPlan& plan, gpu::Stream stream);
 void launch(Backward norm, const gpu::TeamPlan& plan, gpu::Stream stream);
 
 inline void launch(const Forward& norm, const ForwardPlan& plan, gpu::Stream stream) {
-  (plan.sweeps ? launch_sweep : launch_walk)(norm, plan.teams, stream);
+  (!plan.sweeps        ? launch_walk
+   : norm.has_stages() ? launch_staged
+                       : launch_sweep)(norm, plan.teams, stream);
 }
+
+void launch_down(const Forward& norm, gpu::Stream stream);
+void launch_down(const Backward& norm, gpu::Stream stream);
 
 void run(const Forward& norm, cpu::Pool& pool);
 void run(const Backward& norm, cpu::Pool& pool);
+void run_down(const Forward& norm, cpu::Pool& pool);
+void run_down(const Backward& norm, cpu::Pool& pool);
 
 }  // namespace jax_ops::norm

@@ -23,7 +23,8 @@ int64_t max_gpu_slots(int64_t groups, int64_t rows, int64_t width) {
 struct Problem {
   gpu::RowWork work;
   gpu::Device device;
-  int may_sweep, addends, padding;  // Besides x: none, the residual, or `x_bias` too.
+  int may_sweep, addends;  // Besides x: none, the residual, or `x_bias` too.
+  int has_stages;
 };
 
 bool is_aligned(const RowView& parameter) {
@@ -31,12 +32,12 @@ bool is_aligned(const RowView& parameter) {
 }
 
 ForwardPlan plan_forward(Problem problem) {
-  auto& [work, device, may_sweep, addends, padding] = problem;
+  auto& [work, device, may_sweep, addends, has_stages] = problem;
   if (may_sweep) {
-    if (const auto sweep = gpu::plan_sweep(work, device, sweep_rows(addends > 0)))
+    if (const auto sweep = gpu::plan_sweep(work, device, sweep_rows(addends > 0 || has_stages)))
       return {true, *sweep};
   }
-  work.tile.generalize_if(addends == 2);
+  work.tile.generalize_if(addends == 2 || has_stages);
   return {false, gpu::plan_walk(work, device)};
 }
 
@@ -54,9 +55,11 @@ ForwardPlan plan(const Forward& norm, const gpu::Device& device) {
   const DType dtype = norm.parameter_dtype();
   const bool has_one_type = (dtype == norm.x.dtype || dtype == DType::kFloat32) &&
                             (!norm.bias || norm.bias.dtype == dtype);
-  const bool may_sweep =
-      has_one_type && is_aligned(norm.weight) && is_aligned(norm.bias) && is_aligned(norm.x_bias);
-  const Problem problem{work, device, may_sweep, norm.residual ? 1 + bool(norm.x_bias) : 0};
+  const bool may_sweep = (has_one_type || norm.has_stages()) && is_aligned(norm.weight) &&
+                         is_aligned(norm.bias) && is_aligned(norm.x_bias) &&
+                         is_aligned(norm.quantized.smooth) && is_aligned(norm.quantized.values);
+  const Problem problem{work, device, may_sweep, norm.residual ? 1 + bool(norm.x_bias) : 0,
+                        norm.has_stages()};
   static auto& plans = *new Memo<Problem, ForwardPlan>;
   return plans.get(problem, [&] { return plan_forward(problem); });
 }
@@ -72,16 +75,27 @@ gpu::TeamPlan plan(const Backward& norm, const gpu::Device& device) {
                                     kBackwardPacks);
   const bool has_one_type = work.tile.narrow == work.tile.wide;
   work.tile.generalize_if(!norm.d_y || (norm.d_residual && has_one_type) || norm.d_x_bias ||
-                          norm.d_mean || norm.d_inv_std);
+                          norm.d_mean || norm.d_inv_std || norm.dropout);
   if (norm.parameter_gradients())
     work.max_slots = max_gpu_slots(space.groups, space.rows, space.width);
   static auto& plans = *new Memo<Problem, gpu::TeamPlan>;
   return plans.get({work, device}, [&] { return gpu::plan_walk(work, device); });
 }
 
+// A strip of about 8192 elements stays in the first cache, beside those of the other blocks.
+int column_lanes(int64_t rows, int64_t columns) {
+  const int64_t wanted =
+      clamp<int64_t>(ceil_power_of_two(8192 / kThreadColumns / rows + 1) / 2, 8, 256);
+  return min(wanted, ceil_power_of_two(ceil_div(columns, kThreadColumns)));
+}
+
+int columns_per_part(bool gpu, int64_t rows, int64_t columns) {
+  return gpu ? min(column_lanes(rows, columns), kMostLanesToAPart) * kThreadColumns : kCpuColumns;
+}
+
 int64_t split_bytes(int64_t groups, int64_t rows, int64_t width, int64_t accumulator_bytes) {
   const int64_t segments = gpu::max_segments(width);
-  return segments == 1 ? 0 : round_up(groups * rows * segments * 3 * accumulator_bytes, kAlignment);
+  return segments == 1 ? 0 : round_up(groups * rows * segments * 4 * accumulator_bytes, kAlignment);
 }
 
 int64_t cpu_slots(int64_t groups, int64_t rows, int64_t width) {

@@ -23,6 +23,12 @@ struct ForwardPlan {
 ForwardPlan plan(const Forward& norm, const gpu::Device& device);
 gpu::TeamPlan plan(const Backward& norm, const gpu::Device& device);
 
+// Down the columns: what a thread or the CPU takes, how many threads lie across a block's strip,
+// and how many columns make one part of a parameter's gradient.
+constexpr int kThreadColumns = 4, kMostLanesToAPart = 32, kCpuColumns = 64;
+int column_lanes(int64_t rows, int64_t columns);
+int columns_per_part(bool gpu, int64_t rows, int64_t columns);
+
 // The GPU's workspace starts with the partial results of rows that take two passes.
 int64_t split_bytes(int64_t groups, int64_t rows, int64_t width, int64_t accumulator_bytes);
 

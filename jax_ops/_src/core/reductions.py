@@ -4,11 +4,13 @@ A kernel leaves *fields* (cc/core/row_reducer.h) for each part of a row. The sam
 the parts of one device's blocks and those of several devices, in a fixed order.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from jax_ops._src.core import checks
 from jax_ops._src.core.signature import Arrays
 
 _MOMENTS = ("count", "mean", "deviations")
@@ -36,6 +38,45 @@ FIELDS = {
 PUBLIC = tuple(FIELDS)[:12]
 INDEX_OF = {"max": "argmax", "min": "argmin", "abs_max": "abs_argmax"}
 INDICES = tuple(INDEX_OF.values())
+# Plain JAX works these out again for higher derivatives, so nothing flows back through them.
+ONLY_SAVED = ("count", "level", "exponentials")
+_SAVED = {
+    **{extreme: (index,) for extreme, index in INDEX_OF.items()},
+    "mean": ("count",),
+    "mean_squares": ("count",),
+    "var": ("mean", "count"),
+    "logsumexp": _EXPONENTIALS,
+}
+
+
+def public_names(op: Any) -> tuple[str, ...]:
+    names = op if isinstance(op, tuple | list) and op else [op]
+    return tuple(checks.choice("op", name, PUBLIC) for name in names)
+
+
+def saved_for(names: Iterable[str]) -> list[str]:
+    """The other results that their gradients need."""
+    return [saved for name in names for saved in _SAVED.get(name, ())]
+
+
+def slope(name: str, x: jax.Array, saved: Arrays, index: jax.Array | None) -> Any:
+    """Of any but "prod" and "logsumexp", and before any division by the count. `saved` broadcasts
+    against `x`, and `index` has each element's own."""
+    if name in INDEX_OF:
+        sign = jnp.where(x >= 0, 1, -1) if name == "abs_max" else 1
+        return jnp.where(index == saved[INDEX_OF[name]], sign, 0).astype(x.dtype)
+    return 2 * (x - saved["mean"]) if name == "var" else 2 * x if "squares" in name else 1
+
+
+def cotangent(saved: Arrays, slope_of: Callable[[str], Any]) -> Any:
+    """Of the elements, from those of the results that `saved` has as `d_<name>`."""
+    return sum(
+        saved[f"d_{name}"]
+        / (saved["count"] if "count" in _SAVED.get(name, ()) else 1)
+        * slope_of(name)
+        for name in PUBLIC
+        if f"d_{name}" in saved
+    )
 
 
 def fields_of(names: Iterable[str]) -> tuple[str, ...]:
@@ -114,13 +155,11 @@ def at_level(parts: Arrays, name: str, level: jax.Array) -> jax.Array:
 
 
 def finish(parts: Arrays, name: str) -> jax.Array:
-    """From fields of shape (..., parts, rows), whose parts are in the order of their columns."""
+    """From fields of shape (..., parts, rows)."""
     if name in INDICES:
-        extreme = FIELDS[name][0]
-        best = _first_largest(-parts[extreme] if extreme == "min" else parts[extreme], -2)[
-            ..., None, :
-        ]
-        return jnp.take_along_axis(parts[name], best, -2, mode="promise_in_bounds")[..., 0, :]
+        extremes = parts[FIELDS[name][0]]
+        is_best = (extremes == finish(parts, FIELDS[name][0])[..., None, :]) | jnp.isnan(extremes)
+        return jnp.where(is_best, parts[name], 2**31 - 1).min(-2)
     match name:
         case "max" | "abs_max" | "min":
             # Not every back end's maximum keeps a NaN.

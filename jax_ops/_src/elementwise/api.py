@@ -78,7 +78,7 @@ def elementwise(
 def _places(order: Any, rank: int) -> Modes:
     """Where each axis goes."""
     given = list(range(rank))[::-1] if order is None else order
-    given = given.tolist() if isinstance(given, np.ndarray) else given
+    given = given.tolist() if isinstance(given, np.ndarray | jax.Array) else given
     given = list(given) if isinstance(given, Sequence) else [given]
     if len(checks.axes("order", given, rank)) != rank:
         raise ValueError(f"order is {order}, but x has {rank} axes; pass each of them once")

@@ -34,13 +34,28 @@ def _names(name: str, value: Any, count: int, of: str, choices: Collection[str])
     return [checks.choice(name, each, choices) for each in _one_each(name, value, count, of)]
 
 
+def _checked_dtype(asked: Any) -> DType:
+    try:
+        if jnp.issubdtype(dtype := jnp.dtype(asked), jnp.number) or dtype == np.bool_:
+            return np.dtype(jax.dtypes.canonicalize_dtype(dtype))
+    except TypeError:
+        pass
+    raise TypeError(f"dtype is {asked!r}; pass a dtype of numbers, such as jnp.float32")
+
+
+def _promoted(*values: Any) -> DType:
+    try:
+        with jax.numpy_dtype_promotion("standard"):
+            return jnp.result_type(*values)
+    except jax.dtypes.TypePromotionError:
+        names = " and ".join(dict.fromkeys(str(jnp.result_type(value)) for value in values))
+        raise TypeError(f"JAX does not promote {names} to one type; pass dtype") from None
+
+
 def _dtypes(arrays: Arrays, unary: Sequence[str], asked: Any) -> tuple[DType, DType]:
     """Of the result and of the arithmetic."""
-    try:
-        dtype = None if asked is None else jax.dtypes.canonicalize_dtype(jnp.dtype(asked))
-    except TypeError:
-        raise TypeError(f"dtype is {asked!r}; pass a dtype, such as jnp.float32") from None
-    operands = {a.dtype for name, a in arrays.items() if name.startswith("x")}
+    dtype = None if asked is None else _checked_dtype(asked)
+    operands = [array for name, array in arrays.items() if name.startswith("x")]
     every = [a.dtype for a in arrays.values()] + ([] if dtype is None else [dtype])
 
     def has(kind: Any) -> bool:
@@ -49,16 +64,16 @@ def _dtypes(arrays: Arrays, unary: Sequence[str], asked: Any) -> tuple[DType, DT
     is_complex = has(jnp.complexfloating)
     is_inexact = has(jnp.inexact) or not {*unary} <= {*_KEEP_INTEGERS}
     if dtype is None:  # Scales, like Python's numbers, decide only the kind.
-        kind = [1j] if is_complex else [1.0] if is_inexact else []
-        kind = [1] if not kind and len(arrays) > len(unary) else kind
-        with jax.numpy_dtype_promotion("standard"):
-            dtype = jnp.result_type(*operands, *kind)
+        is_arithmetic = len(arrays) > len(operands) or {*unary} != {"identity"}
+        dtype = _promoted(
+            *operands, *([1j] if is_complex else [1.0] if is_inexact else [1] * is_arithmetic)
+        )
     elif is_complex and dtype.kind != "c":
         raise TypeError(f"dtype is {dtype}, but the result is complex; pass a complex dtype")
+    firm = {dtype, *(array.dtype for array in operands if not jax.typeof(array).weak_type)}
     if not is_inexact:
-        with jax.numpy_dtype_promotion("standard"):
-            return dtype, jnp.result_type(dtype, *operands)
-    is_double = not {np.dtype(np.float64), np.dtype(np.complex128)}.isdisjoint({*operands, dtype})
+        return dtype, _promoted(*(np.int8 if t.kind == "V" and len(firm) > 1 else t for t in firm))
+    is_double = not firm.isdisjoint({np.dtype(np.float64), np.dtype(np.complex128)})
     return dtype, np.dtype(f"complex{64 << is_double}" if is_complex else f"float{32 << is_double}")
 
 

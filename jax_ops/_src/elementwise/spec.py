@@ -37,7 +37,9 @@ def parse(spec: Any, shapes: Sequence[Shape]) -> tuple[Modes, ...]:
         raise TypeError(f"spec is {spec!r}; pass a string such as 'ab,ba->ab'")
     sides = "".join(spec.split()).split("->")
     if len(sides) != 2:
-        raise ValueError(f"spec {spec!r} needs one '->'; pass one such as 'ab,ba->ab'")
+        raise ValueError(
+            f"spec {spec!r} needs one '->'; pass the modes before and after it, as in 'ab->ba'"
+        )
     words, result = sides[0].split(","), _modes_in(sides[1], spec)
     written = [_modes_in(word, spec) for word in words]
     if len(words) != len(shapes):

@@ -69,6 +69,10 @@ def linear_cross_entropy(
       Array([1.386, 0.   ], dtype=float32)
     """
     optional = {"bias": bias, "token_weights": token_weights}
+    if isinstance(labels, np.ndarray) and labels.dtype in (np.int64, np.uint64):
+        labels = labels.clip(
+            -(2**31) * (labels.dtype == np.int64), 2**31 - 1
+        )  # Or JAX may wrap them.
     given = {"x": x, "weight": weight, "labels": labels}
     given |= {name: value for name, value in optional.items() if value is not None}
     arrays = {name: checks.array(name, value) for name, value in given.items()}

@@ -15,7 +15,11 @@ from jax_ops._src.loss.reference import LossOptions
 
 
 class TokenStats(NamedTuple):
-    """For each token. `log_prob` is that of its label, and 0 if that is `ignore_index`."""
+    """For each token. `log_prob` is that of its label.
+
+    An ignored token has a `log_prob` of 0. Its other statistics have no gradient, and mean
+    something only if its `x` is finite.
+    """
 
     log_prob: jax.Array
     logsumexp: jax.Array
@@ -100,7 +104,10 @@ def _parameters(arrays: Arrays, wide: Any) -> Arrays:
     }
     found = {name: given[name] for name in ("scale", "bias") if name in given}
     if (divisor := given.get("softcap", given.get("temperature"))) is not None:
-        found = {name: array / divisor for name, array in ({"scale": 1} | found).items()}
+        found["scale"] = found.get("scale", 1) / divisor
+        if "bias" in found:  # A class that -inf rules out must not spoil the divisor's gradient.
+            is_finite = jnp.isfinite(bias := found["bias"])
+            found["bias"] = jnp.where(is_finite, jnp.where(is_finite, bias, 0) / divisor, bias)
     if "softcap" in given:
         found["gain"] = given["softcap"] / given.get("temperature", 1)
     return found

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jax_ops._src.core import reductions
+from jax_ops._src.core import checks, reductions
 from jax_ops._src.core.partitioning import Shard
 from jax_ops._src.core.signature import Arrays
 from jax_ops._src.loss.reference import PARAMETERS
@@ -65,7 +65,10 @@ def _rounded(chunk: Chunk, array: jax.Array) -> jax.Array:
     """As the kernel sees it. XLA would drop a pair of conversions."""
     if array.dtype != chunk.options.product_dtype:
         limits = jnp.finfo(chunk.options.product_dtype)
-        array = jax.lax.reduce_precision(array, limits.nexp, limits.nmant)
+        wide = array.astype(checks.accumulator(array.dtype))
+        array = jax.lax.reduce_precision(wide, limits.nexp, limits.nmant)
+        if limits.dtype == jnp.float16:  # That flushed what are subnormal numbers.
+            array = jnp.where(jnp.abs(wide) < 2**-14, jnp.round(wide * 2**24) / 2**24, array)
     return array.astype(chunk.options.wide)
 
 
@@ -131,10 +134,9 @@ def finish(
     parts = {n: vocabulary.shard.gather("n", part, part.ndim - 2) for n, part in parts.items()}
     values = {"label_logit": label_logit}
     if "argmax" in parts:
-        best, index, labels = (
-            *(reductions.finish(parts, n) for n in ("max", "argmax")),
-            chunk.operands["labels"],
-        )
+        # The best of the others is worked out again as the label's was, so that equal columns tie.
+        index, labels = reductions.finish(parts, "argmax"), chunk.operands["labels"]
+        best = label_logits(chunk._replace(operands=chunk.operands | {"labels": index}), vocabulary)
         ties = (label_logit == best) | (jnp.isnan(label_logit) & jnp.isnan(best))
         wins = jnp.where(ties, labels < index, (label_logit > best) | jnp.isnan(label_logit))
         values["argmax"] = jnp.where(wins, labels, index)

@@ -6,8 +6,8 @@ from typing import Any
 import jax
 from jax.typing import ArrayLike
 
-from jax_ops._src.core import checks
-from jax_ops._src.matmul.arguments import prepare, reduction_names
+from jax_ops._src.core import checks, reductions
+from jax_ops._src.matmul.arguments import prepare
 
 
 def matmul_reduce(
@@ -55,7 +55,7 @@ def matmul_reduce(
       >>> jax_ops.matmul_reduce(a, b, ("max", "argmax"))
       (Array([6.], dtype=float32), Array([1], dtype=int32))
     """
-    names = reduction_names(op)
+    names = reductions.public_names(op)
     extra = ("product",) if checks.flag("return_product", return_product) else ()
     values = prepare(
         {"a": a, "b": b, "bias": bias, "residual": residual, "where": where},

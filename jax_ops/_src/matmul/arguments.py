@@ -56,11 +56,6 @@ class Call(NamedTuple):
         return _run(self.operands, function, results, options, self.options, self.dtype)
 
 
-def reduction_names(op: Any) -> tuple[str, ...]:
-    names = op if isinstance(op, tuple | list) and op else [op]
-    return tuple(checks.choice("op", name, reductions.PUBLIC) for name in names)
-
-
 def prepare(
     arrays: dict[str, Any],
     *,

@@ -41,7 +41,7 @@ def _of_one(result: str, chunk: Chunk) -> Arrays:
         core = zip(options.axes_of(name), like.shape[rank:], strict=True)
         axes = [(reference.places(shape, axis), n) for axis, n in enumerate(like.shape[:rank])]
         axes += [(place[axis], n) for axis, n in core if axis != "k"]
-        return tuple(index * (n > 1) for index, n in axes), tuple(n for _, n in axes)
+        return tuple(index * int(n > 1) for index, n in axes), tuple(n for _, n in axes)
 
     def depth_last(name: str, array: jax.Array) -> jax.Array:
         return array.swapaxes(-1, -2) if options.axes_of(name).startswith("k") else array
@@ -55,6 +55,8 @@ def _of_one(result: str, chunk: Chunk) -> Arrays:
 
     # Another device may hold the element, and a row with nothing left has none.
     counts = (chosen >= 0) & (chosen < size) & (gather("where") if "where" in operands else True)
+    if options.differences:  # A NaN distance that nothing uses must not spoil the others.
+        counts &= cotangent != 0
     if options.exclude_diagonal:
         counts &= place["m"] + corner["m"] != place["n"] + corner["n"]
 

@@ -158,30 +158,21 @@ def _cotangent(values: jax.Array, chunk: Chunk, shard: Shard) -> jax.Array:
     operands, _, options, corner = chunk
     mask = reference.mask_of(values.shape, operands, options, (corner["m"], corner["n"]))
 
-    def row(name: str) -> jax.Array:
-        return jnp.expand_dims(operands[name], options.axis)
+    per_row = {
+        name: jnp.expand_dims(array, options.axis)
+        for name, array in operands.items()
+        if name.removeprefix("d_") in reductions.FIELDS
+    }
 
     def slope(name: str) -> Any:
-        match name:
-            case "sum" | "mean":
-                return 1
-            case "sum_squares" | "mean_squares":
-                return 2 * values
-            case "var":
-                return 2 * (values - row("mean"))
-            case "logsumexp":
-                return _softmax(chunk, jnp.ones((), options.wide), options.wide, shard)
-            case "prod":
-                return _product_of_others(values, mask, chunk, shard)
-        places = reference.places(values.shape, options.axis, corner[options.reduced])
-        sign = jnp.where(values >= 0, 1, -1) if name == "abs_max" else 1
-        return jnp.where(places == row(reductions.INDEX_OF[name]), sign, 0).astype(options.wide)
+        if name == "logsumexp":
+            return _softmax(chunk, jnp.ones((), options.wide), options.wide, shard)
+        if name == "prod":
+            return _product_of_others(values, mask, chunk, shard)
+        index = reference.places(values.shape, options.axis, corner[options.reduced])
+        return reductions.slope(name, values, per_row, index)
 
-    total = jnp.zeros_like(values)
-    for name in cotangents_in(operands):
-        if name != "product":
-            count = row("count") if name in ("mean", "mean_squares", "var") else 1
-            total += row(f"d_{name}") / count * slope(name)
+    total = jnp.zeros_like(values) + reductions.cotangent(per_row, slope)
     if mask is not None:
         total = jnp.where(mask, total, 0)
     return total + operands["d_product"].astype(options.wide) if "d_product" in operands else total

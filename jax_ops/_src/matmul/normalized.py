@@ -1,12 +1,12 @@
 """The primitive for a product's softmax and layer norm."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from jax_ops._src.core import derivatives, native
+from jax_ops._src.core import native
 from jax_ops._src.core.operation import Operation
 from jax_ops._src.core.partitioning import Shard
 from jax_ops._src.core.signature import Arrays, Result, Shaped, Signature
@@ -14,6 +14,7 @@ from jax_ops._src.matmul import kernel, launch, primitives, reference
 from jax_ops._src.matmul.reference import ProductOptions
 from jax_ops._src.norm import primitives as norm
 from jax_ops._src.norm.reference import NormOptions
+from jax_ops._src.reduce import softmaxes
 
 _PARAMETERS = ("weight", "offset")
 
@@ -30,44 +31,6 @@ def _signature(options: NormalizeOptions) -> Signature:
     return Signature(operands, {"normalized": result}, whole=frozenset("k"), mixed=frozenset("n"))
 
 
-def _softmax(operands: Arrays, _: Collection[str], options: ProductOptions) -> Arrays:
-    values = operands["product"]
-    mask = reference.mask_of(values.shape, operands, options)
-    logits = values if mask is None else jnp.where(mask, values, -jnp.inf)
-    level = jax.lax.stop_gradient(logits.max(-1, keepdims=True, initial=-jnp.inf))
-    if mask is None:
-        weights = jnp.exp(logits - level)
-        return {"normalized": weights / weights.sum(-1, keepdims=True)}
-    # A row with nothing left gives zeros, in its gradient too.
-    weights = jnp.exp(jnp.where(mask, logits - level, -jnp.inf))
-    return {
-        "normalized": jnp.where(
-            mask, weights / jnp.where(mask, weights.sum(-1, keepdims=True), 1), 0
-        )
-    }
-
-
-def _through_softmax(saved: Arrays, change: jax.Array) -> jax.Array:
-    """The Jacobian is symmetric, so this serves tangents and cotangents."""
-    weighted = saved["normalized"] * change
-    return weighted - saved["normalized"] * weighted.sum(-1, keepdims=True)
-
-
-def _softmax_signature(options: ProductOptions) -> Signature:
-    result = Result(("m", "n"), options.wide)
-    return Signature(primitives.axes_of(("product", "where"), options), {"normalized": result})
-
-
-# It has no kernel, and is an operation so that the frame settles its operands' shardings.
-_softmax_of_rows = Operation("matmul_softmax_rows", _softmax_signature, _softmax)
-derivatives.define(
-    _softmax_of_rows,
-    saves=lambda *_: ["normalized"],
-    pushforward=lambda saved, given, *_: {"normalized": _through_softmax(saved, given["product"])},
-    pullback=lambda saved, given, *_: {"product": _through_softmax(saved, given["normalized"])},
-)
-
-
 def _in_two_steps(operands: Arrays, options: NormalizeOptions, plain: bool) -> Arrays:
     """The whole product in the accumulator's dtype, and then its rows."""
 
@@ -80,9 +43,13 @@ def _in_two_steps(operands: Arrays, options: NormalizeOptions, plain: bool) -> A
     }
     values = run(primitives.forward, factors, "product", product._replace(product_dtype=wide))
     if options.epsilon is None:
-        masks = {name: operands[name] for name in operands.keys() & {"where"}}
+        rows = {"x": values}
+        if (mask := reference.mask_of(values.shape, operands, product)) is not None:
+            rows["where"] = jnp.broadcast_to(mask, (*mask.shape[:-1], values.shape[-1]))
         return {
-            "normalized": run(_softmax_of_rows, {"product": values} | masks, "normalized", product)
+            "normalized": run(
+                softmaxes.forward, rows, "y", softmaxes.SoftmaxOptions(False, 0, wide)
+            )
         }
     parameters = {
         theirs: jnp.broadcast_to(operands[ours], (*operands[ours].shape[:-1], values.shape[-1]))

@@ -14,15 +14,6 @@ from jax_ops._src.matmul.reference import DIFFERENTIABLE, ProductOptions
 
 OPERANDS = (*DIFFERENTIABLE, "where")
 _RESULTS = (*reductions.FIELDS, "product")
-_SAVED = {
-    **{extreme: (index,) for extreme, index in reductions.INDEX_OF.items()},
-    "mean": ("count",),
-    "mean_squares": ("count",),
-    "var": ("mean", "count"),
-    "logsumexp": ("level", "exponentials"),
-}
-# Plain JAX works these out again for higher derivatives, so nothing flows back through them.
-_ONLY_SAVED = ("count", "level", "exponentials")
 
 
 def axes_of(names: Collection[str], options: ProductOptions) -> dict[str, tuple[str, ...]]:
@@ -43,13 +34,13 @@ _backward = Backward(forward, gradients.backward)
 
 
 def _saves(operands: Arrays, results: Collection[str], *_: Any) -> list[str]:
-    return [*operands, *(saved for name in results for saved in _SAVED.get(name, ()))]
+    return [*operands, *reductions.saved_for(results)]
 
 
 def _pullback(
     saved: Arrays, cotangents: Arrays, wanted: Mapping[str, Shaped], options: ProductOptions
 ) -> Arrays:
-    given = {name: c for name, c in cotangents.items() if name not in _ONLY_SAVED}
+    given = {name: c for name, c in cotangents.items() if name not in reductions.ONLY_SAVED}
     return _backward.pullback(saved, given, wanted, options)
 
 

@@ -17,19 +17,24 @@ def rms_norm(
     axis: int | Sequence[int] = -1,
     weight_offset: float = 0.0,
     dtype: DTypeLike | None = None,
+    quantize: DTypeLike | None = None,
+    smooth: ArrayLike | None = None,
     return_stats: bool = False,
 ) -> Any:
     """Computes `x * rsqrt(mean(x²) + epsilon) * (weight + weight_offset) + bias`.
 
     Args:
       x: float16, bfloat16, float32 or float64, with any leading axes.
-      weight: floats of shape `x.shape[-1:]`, or of `x`'s rank and broadcasting against it.
-        Without one, nothing is scaled.
+      weight: floats with the shape of the normalized axes, or of `x`'s rank and broadcasting
+        against it. Without one, nothing is scaled.
       bias: like `weight`.
       epsilon: added under the square root.
-      axis: the axis to normalize, which must be the last.
+      axis: the axis or axes to normalize.
       weight_offset: added to `weight` in the accumulator's dtype; Gemma's norms use 1.0.
       dtype: of `y`; by default that of `x`.
+      quantize: `jnp.int8`, `jnp.float8_e4m3fn`, `jnp.float8_e4m3fnuz` or `jnp.float8_e5m2`, to get
+        `Quantized(values, scale)` in place of `y`. Such a call cannot be differentiated.
+      smooth: like `weight`; multiplies `y` before it is quantized.
       return_stats: whether to return `Stats` too.
 
     Returns:
@@ -41,12 +46,13 @@ def rms_norm(
     """
     return normalize(
         {"x": x},
-        {"weight": weight, "bias": bias},
+        {"weight": weight, "bias": bias, "smooth": smooth},
         center=False,
         epsilon=epsilon,
         axis=axis,
         weight_offset=weight_offset,
         dtype=dtype,
+        quantize_to=quantize,
         return_stats=return_stats,
     )
 
@@ -60,6 +66,8 @@ def layer_norm(
     axis: int | Sequence[int] = -1,
     weight_offset: float = 0.0,
     dtype: DTypeLike | None = None,
+    quantize: DTypeLike | None = None,
+    smooth: ArrayLike | None = None,
     return_stats: bool = False,
 ) -> Any:
     """Computes `(x - mean(x)) * rsqrt(var(x) + epsilon) * (weight + weight_offset) + bias`.
@@ -73,12 +81,13 @@ def layer_norm(
     """
     return normalize(
         {"x": x},
-        {"weight": weight, "bias": bias},
+        {"weight": weight, "bias": bias, "smooth": smooth},
         center=True,
         epsilon=epsilon,
         axis=axis,
         weight_offset=weight_offset,
         dtype=dtype,
+        quantize_to=quantize,
         return_stats=return_stats,
     )
 
@@ -90,13 +99,17 @@ def add_rms_norm(
     bias: ArrayLike | None = None,
     *,
     x_bias: ArrayLike | None = None,
+    dropout_rate: float = 0.0,
+    dropout_key: ArrayLike | None = None,
     epsilon: float = 1e-6,
     axis: int | Sequence[int] = -1,
     weight_offset: float = 0.0,
     dtype: DTypeLike | None = None,
+    quantize: DTypeLike | None = None,
+    smooth: ArrayLike | None = None,
     return_stats: bool = False,
 ) -> Any:
-    """Computes `total = x + x_bias + residual` and `y = rms_norm(total)` in one pass.
+    """Computes `total = dropout(x + x_bias) + residual` and `y = rms_norm(total)` in one pass.
 
     `total` is rounded once, to the promoted dtype of `x` and `residual`, and `y` is the norm of
     that rounded value. `y` has `dtype`, or else that of `x`, so a bfloat16 model can keep a
@@ -105,6 +118,9 @@ def add_rms_norm(
     Args:
       residual: floats of `x`'s shape.
       x_bias: like `weight`; the bias of the layer that made `x`.
+      dropout_rate: the share of `x + x_bias` to drop; the rest is scaled up to match.
+      dropout_key: a random key. The mask depends on it and on the position alone, and is not
+        stored. Under `vmap` and `shard_map`, split the key as for `jax.random`.
 
     The other arguments are those of `rms_norm`.
 
@@ -118,12 +134,15 @@ def add_rms_norm(
     """
     return normalize(
         {"x": x, "residual": residual},
-        {"weight": weight, "bias": bias, "x_bias": x_bias},
+        {"weight": weight, "bias": bias, "x_bias": x_bias, "smooth": smooth},
+        dropout_rate=dropout_rate,
+        dropout_key=dropout_key,
         center=False,
         epsilon=epsilon,
         axis=axis,
         weight_offset=weight_offset,
         dtype=dtype,
+        quantize_to=quantize,
         return_stats=return_stats,
     )
 
@@ -135,13 +154,17 @@ def add_layer_norm(
     bias: ArrayLike | None = None,
     *,
     x_bias: ArrayLike | None = None,
+    dropout_rate: float = 0.0,
+    dropout_key: ArrayLike | None = None,
     epsilon: float = 1e-6,
     axis: int | Sequence[int] = -1,
     weight_offset: float = 0.0,
     dtype: DTypeLike | None = None,
+    quantize: DTypeLike | None = None,
+    smooth: ArrayLike | None = None,
     return_stats: bool = False,
 ) -> Any:
-    """Computes `total = x + x_bias + residual` and `y = layer_norm(total)` in one pass.
+    """Computes `total = dropout(x + x_bias) + residual` and `y = layer_norm(total)` in one pass.
 
     The arguments and results are those of `add_rms_norm`.
 
@@ -152,11 +175,14 @@ def add_layer_norm(
     """
     return normalize(
         {"x": x, "residual": residual},
-        {"weight": weight, "bias": bias, "x_bias": x_bias},
+        {"weight": weight, "bias": bias, "x_bias": x_bias, "smooth": smooth},
+        dropout_rate=dropout_rate,
+        dropout_key=dropout_key,
         center=True,
         epsilon=epsilon,
         axis=axis,
         weight_offset=weight_offset,
         dtype=dtype,
+        quantize_to=quantize,
         return_stats=return_stats,
     )

@@ -6,14 +6,15 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jax_ops._src.core import checks, twin
+from jax_ops._src.core import checks, layout, twin
 from jax_ops._src.core.signature import Arrays, Shape
+from jax_ops._src.norm import dropout, quantize
 from jax_ops._src.norm.primitives import forward
 from jax_ops._src.norm.reference import NormOptions
 
 
 class Stats(NamedTuple):
-    """A norm's statistics, in the accumulator's dtype, with the normalized axis kept as size 1."""
+    """A norm's statistics, in the accumulator's dtype, with the normalized axes kept as size 1."""
 
     mean: jax.Array | None
     """None for RMS norms."""
@@ -31,24 +32,27 @@ def normalize(
     weight_offset: Any,
     dtype: Any,
     return_stats: Any,
+    quantize_to: Any,
+    dropout_rate: Any = 0.0,
+    dropout_key: Any = None,
 ) -> Any:
     given = data | {name: value for name, value in parameters.items() if value is not None}
     arrays = {name: checks.array(name, value) for name, value in given.items()}
     x = arrays["x"]
     for name, array in arrays.items():
         checks.require_floats(name, array, any_width=name != "x")
-    if checks.axes("axis", axis, x.ndim) != (x.ndim - 1,):
-        raise ValueError(
-            f"axis is {axis}, but norms run over the last axis only; "
-            "move it there with jnp.moveaxis, and pass axis=-1"
-        )
+    axes = checks.axes("axis", axis, x.ndim)
+    if not axes:
+        raise ValueError(f"axis is {axis}; pass at least one axis to normalize")
+    if quantize_to is None and "smooth" in arrays:
+        raise ValueError("smooth is for a quantized result; pass quantize too, or leave it out")
     if arrays.get("residual", x).shape != x.shape:
         raise ValueError(
             f"residual has shape {arrays['residual'].shape}, but x has shape {x.shape}; "
             "pass arrays of the same shape"
         )
     for name in parameters.keys() & arrays.keys():
-        _check_parameter(name, arrays[name].shape, x.shape)
+        _check_parameter(name, arrays[name].shape, x.shape, axes)
 
     addends = [arrays[name].dtype for name in data if arrays[name].dtype in checks.FLOATS]
     options = NormOptions(
@@ -57,44 +61,85 @@ def normalize(
         weight_offset=checks.number("weight_offset", weight_offset),
         y_dtype=x.dtype if dtype is None else checks.float_dtype("dtype", dtype),
         total_dtype=checks.promote(*addends),
+        trailing=layout.Rows(x.shape, axes).trailing,
+        dropout_rate=checks.number("dropout_rate", dropout_rate, minimum=0, maximum=1),
+        quantize=None if quantize_to is None else quantize.checked_type(quantize_to),
     )
-    return _run(arrays, options, checks.flag("return_stats", return_stats), twin.wants_plain())
+    key = _checked_key(dropout_key, options.dropout_rate) if options.dropout_rate else None
+    return _run(
+        arrays, key, axes, options, checks.flag("return_stats", return_stats), twin.wants_plain()
+    )
 
 
-def _check_parameter(name: str, shape: Shape, x_shape: Shape) -> None:
+def _checked_key(key: Any, rate: float) -> jax.Array:
+    advice = "pass one key, such as jax.random.key(0)"
+    if key is None:
+        raise ValueError(f"dropout_rate is {rate}, but there is no dropout_key; {advice}")
+    key = checks.array("dropout_key", key)
+    is_typed = jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key)
+    if key.ndim != (not is_typed) or not (is_typed or key.dtype == jnp.uint32):
+        raise TypeError(f"dropout_key is {jax.typeof(key)}; {advice}")
+    return key
+
+
+def _check_parameter(name: str, shape: Shape, x_shape: Shape, axes: tuple[int, ...]) -> None:
+    own = tuple(x_shape[axis] for axis in axes)
     broadcasts = len(shape) == len(x_shape) and all(
         size in (1, full) for size, full in zip(shape, x_shape, strict=True)
     )
-    if shape != x_shape[-1:] and not broadcasts:
+    if shape != own and not broadcasts:
         other = f", or one with {len(x_shape)} axes that broadcasts to {x_shape}"
+        along = ", ".join(str(axis - len(x_shape)) for axis in axes)
         raise ValueError(
-            f"{name} has shape {shape}, but x has {x_shape[-1]} elements along axis -1; "
-            f"pass a {name} of shape {x_shape[-1:]}{other if len(shape) > 1 else ''}"
+            f"{name} has shape {shape}, but x has {'×'.join(map(str, own))} elements along "
+            f"axis {along}; pass a {name} of shape {own}"
+            f"{other if len(shape) > len(own) else ''}"
         )
 
 
 # Jitted so that an eager call is one dispatch, whatever reshapes and casts surround the primitive.
-@functools.partial(jax.jit, static_argnums=(1, 2, 3), inline=True)
-def _run(arrays: Arrays, options: NormOptions, return_stats: bool, plain: bool) -> Any:
-    x = arrays["x"]
+@functools.partial(jax.jit, static_argnums=(2, 3, 4, 5), inline=True)
+def _run(
+    arrays: Arrays,
+    key: jax.Array | None,
+    axes: tuple[int, ...],
+    options: NormOptions,
+    return_stats: bool,
+    plain: bool,
+) -> Any:
+    x, is_quantized = arrays["x"], options.quantize is not None
+    rows = layout.Rows(x.shape, axes)
 
     def canonical(array: jax.Array) -> jax.Array:
         if array.dtype not in checks.FLOATS or array.dtype.itemsize > options.wide.itemsize:
             array = array.astype(options.wide)
-        array = jnp.expand_dims(array, tuple(range(x.ndim - array.ndim)))
-        return jnp.broadcast_to(array, (*array.shape[:-1], x.shape[-1]))
+        if array.ndim < x.ndim:
+            array = jnp.expand_dims(array, [axis for axis in range(x.ndim) if axis not in axes])
+        return rows.gather(array)
 
-    outputs = ("y", "total") if "residual" in arrays else ("y",)
-    statistics = ("mean", "inv_std") if options.center else ("inv_std",)
+    operands = {name: canonical(array) for name, array in arrays.items()}
+    operands = quantize.without_derivative(operands) if is_quantized else operands
+    if key is not None:
+        operands["seed"] = dropout.seeds(key, operands["x"])
+    names = ["values", "scale"] if is_quantized else ["y"]
+    names += ["total"] * ("residual" in arrays)
+    names += (["mean"] * options.center + ["inv_std"]) * return_stats
     y_dtype = min(options.y_dtype, options.wide, key=lambda dtype: dtype.itemsize)
-    values = (forward.plain if plain else forward)(
-        {name: canonical(array) for name, array in arrays.items()},
-        outputs + statistics if return_stats else outputs,
-        options._replace(y_dtype=y_dtype),
+    found = (forward.plain if plain else forward)(
+        operands, names, options._replace(y_dtype=y_dtype)
     )
-    values["y"] = values["y"].astype(options.y_dtype)
-    results: tuple[Any, ...] = tuple(values[name] for name in outputs)
-    if return_stats:
-        mean = values["mean"][..., None] if options.center else None
-        results += (Stats(mean, values["inv_std"][..., None]),)
-    return results if len(results) > 1 else results[0]
+    values = {
+        name: rows.scatter(array)
+        if name in ("y", "values", "total")
+        else rows.scatter_statistic(array)
+        for name, array in found.items()
+    }
+
+    results: list[Any] = [
+        quantize.Quantized(values["values"], values["scale"])
+        if is_quantized
+        else values["y"].astype(options.y_dtype)
+    ]
+    results += [values["total"]] if "total" in values else []
+    results += [Stats(values.get("mean"), values["inv_std"])] if return_stats else []
+    return tuple(results) if len(results) > 1 else results[0]

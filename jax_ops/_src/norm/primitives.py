@@ -1,113 +1,80 @@
 """The norms' forward and backward primitives."""
 
+import functools
 from collections.abc import Collection, Mapping
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_ops._src.core import derivatives, native, rows
+from jax_ops._src.core import derivatives
 from jax_ops._src.core.operation import Operation
 from jax_ops._src.core.partitioning import Shard
-from jax_ops._src.core.signature import Arrays, Result, Shaped, Signature, sum_to
+from jax_ops._src.core.signature import Arrays, Result, Shaped, Signature
 from jax_ops._src.norm import reference
+from jax_ops._src.norm.launch import PARAMETERS, STATISTICS, launch
 from jax_ops._src.norm.reference import ADDENDS, BackwardOptions, Gradient, NormOptions
 
 _ROW = ("width",)
-_PARAMETERS = ("weight", "bias", "x_bias")
-_PARAMETER_GRADIENTS = tuple(f"d_{name}" for name in _PARAMETERS)
 
 
 def _forward_signature(options: NormOptions) -> Signature:
-    addends = frozenset(ADDENDS)
+    addends = frozenset((*ADDENDS, "seed"))
     return Signature(
-        operands=dict.fromkeys(("x", "residual", *_PARAMETERS), _ROW),
+        operands=dict.fromkeys(("x", "residual", *PARAMETERS), _ROW) | {"seed": ("word",)},
         results={
             "y": Result(_ROW, options.y_dtype),
             "total": Result(_ROW, options.total_dtype, reads=addends),
             "mean": Result((), options.wide, reads=addends),
             "inv_std": Result((), options.wide, reads=addends),
+            "values": Result(
+                _ROW, options.y_dtype if options.quantize is None else options.quantize
+            ),
+            "scale": Result((), np.dtype(np.float32)),
         },
-        whole=frozenset(_ROW),
+        whole=frozenset((*_ROW, "word")),
     )
 
 
 def _backward_signature(options: BackwardOptions) -> Signature:
     return Signature(
         operands=dict.fromkeys(("total", "d_y", "d_total", "weight"), _ROW)
-        | dict.fromkeys(("mean", "inv_std", "d_mean", "d_inv_std"), ()),
+        | dict.fromkeys(STATISTICS, ())
+        | {"seed": ("word",)},
         results={g.name: Result(_ROW, g.dtype, summed=g.summed) for g in options.gradients},
-        whole=frozenset(_ROW),
+        whole=frozenset((*_ROW, "word")),
         ignores_zeros=True,
     )
 
 
-def _launch(
-    target: str,
-    operands: Arrays,
-    results: Mapping[str, Shaped],
-    options: NormOptions,
-    shard: Shard,
+def _forward(
+    operands: Arrays, results: Mapping[str, Shaped], options: NormOptions, shard: Shard
 ) -> Arrays:
-    *leading, width = operands["x" if "x" in operands else "total"].shape
-    shapes = {name: a.shape[: len(leading)] for name, a in {**operands, **results}.items()}
-    folding = rows.fold(shapes, _PARAMETERS + _PARAMETER_GRADIENTS)
-
-    # A kernel sums a parameter's gradient over each group's rows. XLA does any further sum.
-    summed = [name for name in results if name in _PARAMETER_GRADIENTS]
-    partial = jax.ShapeDtypeStruct((*folding.per_group, width), options.wide)
-    made = {**results} | {name: partial for name in summed if results[name].shape != partial.shape}
-    values = native.call(
-        target,
-        {name: folding.fold(operand) for name, operand in operands.items()},
-        {n: jax.ShapeDtypeStruct(folding.fold_shape(a.shape), a.dtype) for n, a in made.items()},
-        workspace_bytes=native.extension.norm_workspace_bytes(
-            gpu=native.runs_gpu_kernels(shard.platform),
-            groups=folding.groups,
-            rows=folding.rows,
-            width=width,
-            accumulator_bytes=options.wide.itemsize,
-            parameter_gradients=len(summed),
-        ),
-        row_axis=np.int64(folding.row_axis),
-        center=options.center,
-        epsilon=np.float64(options.epsilon),
-        weight_offset=np.float64(options.weight_offset),
-        total_dtype=options.total_dtype.name,
-    )
-    return {
-        name: sum_to(values[name].reshape(made[name].shape), like.shape).astype(like.dtype)
-        for name, like in results.items()
-    }
+    plain = functools.partial(reference.forward, operands, results, options)
+    return launch("norm", operands, results, options, shard.platform, plain)
 
 
-forward = Operation(
-    "norm",
-    _forward_signature,
-    reference.forward,
-    lambda operands, results, options, on: _launch("norm", operands, results, options, on),
-)
-backward = Operation(
-    "norm_backward",
-    _backward_signature,
-    reference.backward,
-    lambda operands, results, options, on: _launch(
-        "norm_backward", operands, results, options.norm, on
-    ),
-)
+def _backward(
+    operands: Arrays, results: Mapping[str, Shaped], options: BackwardOptions, shard: Shard
+) -> Arrays:
+    plain = functools.partial(reference.backward, operands, results, options)
+    return launch("norm_backward", operands, results, options.norm, shard.platform, plain)
+
+
+forward = Operation("norm", _forward_signature, reference.forward, _forward)
+backward = Operation("norm_backward", _backward_signature, reference.backward, _backward)
 
 
 def _saves(
     operands: Arrays, _: Collection[str], options: NormOptions, __: Collection[str]
 ) -> tuple[str, ...]:
     statistics = ("mean", "inv_std") if options.center else ("inv_std",)
-    return ("total" if "residual" in operands else "x", "weight", *statistics)
+    return ("total" if "residual" in operands else "x", "weight", "seed", *statistics)
 
 
 def _pullback(
     saved: Arrays, cotangents: Arrays, wanted: Mapping[str, Shaped], options: NormOptions
 ) -> Arrays:
-    if cotangents.keys() == {"total"}:
+    if cotangents.keys() == {"total"} and "seed" not in saved:
         return dict.fromkeys(ADDENDS, cotangents["total"])
     if "y" not in cotangents:
         saved = {name: array for name, array in saved.items() if name != "weight"}
@@ -119,7 +86,7 @@ def _pullback(
 
     def gradient(name: str) -> Gradient:
         *leading, _ = wanted[name].shape
-        if name in _PARAMETERS:
+        if name in PARAMETERS:
             shared = (axis - len(leading) - 1 for axis, size in enumerate(leading) if size == 1)
             return Gradient(f"d_{name}", wanted[name].dtype, (*shared,))
         # Where a batch shares the array, its members' gradients are rounded only after their sum.
@@ -127,9 +94,10 @@ def _pullback(
             f"d_{name}", wanted[name].dtype if (*leading,) == every else options.wide, ()
         )
 
-    # x and residual have the same gradient, which is written twice only in two dtypes.
+    # Without dropout x and residual have one gradient, written twice only in two dtypes.
     source = {name: name for name in wanted}
-    if {"x", "residual"} <= wanted.keys() and gradient("x").dtype == gradient("residual").dtype:
+    are_alike = {"x", "residual"} <= wanted.keys() and "seed" not in saved
+    if are_alike and gradient("x").dtype == gradient("residual").dtype:
         source["residual"] = "x"
     gradients = tuple(map(gradient, dict.fromkeys(source.values())))
     if not gradients:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from jax_ops._src.core.checks import DType, accumulator
 from jax_ops._src.core.signature import Arrays
+from jax_ops._src.norm import dropout, quantize
 
 
 class NormOptions(NamedTuple):
@@ -17,6 +18,10 @@ class NormOptions(NamedTuple):
     weight_offset: float
     y_dtype: DType
     total_dtype: DType
+    trailing: int = 0
+    """How many of the leading axes follow the row in memory."""
+    dropout_rate: float = 0.0
+    quantize: DType | None = None
 
     @property
     def wide(self) -> DType:
@@ -39,7 +44,7 @@ ADDENDS = ("x", "x_bias", "residual")
 
 def forward(operands: Arrays, _: Collection[str], options: NormOptions) -> Arrays:
     wide = _widened(operands, options)
-    total = _sum(wide, ADDENDS).astype(options.total_dtype)
+    total = _total(wide, operands, options).astype(options.total_dtype)
     if "residual" in operands and options.total_dtype != options.wide:
         total = jax.lax.optimization_barrier(total)  # Or XLA may skip the rounding.
     centered = total.astype(options.wide)
@@ -50,7 +55,10 @@ def forward(operands: Arrays, _: Collection[str], options: NormOptions) -> Array
     y = _scaled(centered * inv_std[..., None], wide, options)
     if "bias" in wide:
         y += wide["bias"]
-    return {"y": y, "total": total, "mean": mean, "inv_std": inv_std}
+    found = {"y": y, "total": total, "mean": mean, "inv_std": inv_std}
+    if options.quantize is None:
+        return found
+    return found | quantize.quantized(y * wide.get("smooth", 1), options.quantize)
 
 
 def pushforward(
@@ -60,7 +68,7 @@ def pushforward(
     normalized, inv_std = _normalized(saved, options), saved["inv_std"]
     results, terms = {}, {}
     if any(name in d for name in ADDENDS):
-        results["total"] = change = _sum(d, ADDENDS)
+        results["total"] = change = _total(d, saved, options)
         results["mean"] = change.mean(-1)
         if options.center:
             change -= results["mean"][..., None]
@@ -92,20 +100,36 @@ def backward(operands: Arrays, _: Collection[str], options: BackwardOptions) -> 
     if "d_total" in wide:
         d_x += wide["d_total"]
 
+    others = {"d_weight": d_y * normalized, "d_bias": d_y, "d_residual": d_x}
+    d_x = _dropped(d_x, operands, options.norm)
+
     def gradient(name: str, summed: tuple[int, ...]) -> jax.Array:
-        each = {"d_weight": d_y * normalized, "d_bias": d_y}.get(name, d_x)
-        return jnp.broadcast_to(each, d_x.shape).sum(summed, keepdims=True)
+        return jnp.broadcast_to(others.get(name, d_x), d_x.shape).sum(summed, keepdims=True)
 
     return {name: gradient(name, summed) for name, _dtype, summed in options.gradients}
 
 
 def _widened(arrays: Arrays, options: NormOptions) -> Arrays:
-    return {name: array.astype(options.wide) for name, array in arrays.items()}
+    return {n: a if n == "seed" else a.astype(options.wide) for n, a in arrays.items()}
 
 
 def _sum(arrays: Arrays, names: tuple[str, ...]) -> jax.Array:
     first, *rest = (arrays[name] for name in names if name in arrays)
     return sum(rest, first)
+
+
+def _dropped(values: jax.Array, operands: Arrays, options: NormOptions) -> jax.Array:
+    if "seed" not in operands:
+        return values
+    return dropout.drop(values, operands["seed"], options.dropout_rate)
+
+
+def _total(addends: Arrays, operands: Arrays, options: NormOptions) -> jax.Array:
+    """Of the addends or of their tangents, some of which may be missing."""
+    terms = {name: addends[name] for name in addends.keys() & {"residual"}}
+    if addends.keys() & {"x", "x_bias"}:
+        terms["x"] = _dropped(_sum(addends, ("x", "x_bias")), operands, options)
+    return _sum(terms, ADDENDS)
 
 
 def _normalized(saved: Arrays, options: NormOptions) -> jax.Array:

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from jax_ops._src.core import checks, twin
@@ -126,7 +127,18 @@ def _count(k: Any, columns: Any, because: str) -> int:
 def _coordinates(name: str, value: Any) -> jax.Array:
     array = checks.array(name, value)
     if jnp.issubdtype(array.dtype, jnp.integer):
-        array = array.astype(jnp.float64 if array.dtype.itemsize == 8 else jnp.float32)
+        dtype = jax.dtypes.canonicalize_dtype(
+            np.float64 if array.dtype.itemsize >= 4 else np.float32
+        )
+        may_round = array.dtype.itemsize >= 4 and dtype != np.float64
+        if may_round and (
+            isinstance(array, jax.core.Tracer) or (np.abs(np.asarray(value, float)) > 2**24).any()
+        ):
+            raise TypeError(
+                f"{name} has dtype {array.dtype}, which float32 may not hold; pass "
+                f"{name}.astype(jnp.float32) if it does, or else enable jax_enable_x64"
+            )
+        array = array.astype(dtype)
     checks.require_floats(name, array)
     if array.ndim < 2:
         raise ValueError(
@@ -173,6 +185,7 @@ def _nearest(
 
     found = function({name: canonical(name, a) for name, a in arrays.items()}, _RESULTS, options)
     squares = jnp.abs(found["values"])
+    squares = jnp.where(jnp.isfinite(squares), squares, jax.lax.stop_gradient(squares))
     if metric == "cosine":  # Two roundings of one direction can differ by this much.
         noise = (
             jnp.asarray(64 + arrays["a"].shape[-1], product.wide) * jnp.finfo(product.wide).eps ** 2

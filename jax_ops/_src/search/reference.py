@@ -41,7 +41,9 @@ def distances_to(operands: Arrays, indices: jax.Array, options: ProductOptions) 
     named = jnp.take_along_axis(points, indices[..., None], -2, mode="clip")
     is_filled = indices != UNFILLED
     offsets = queries.astype(options.wide) - named.astype(options.wide)
-    squares = jnp.square(jnp.where(is_filled[..., None], offsets, 0)).sum(-1)
+    has_slope = is_filled & jnp.isfinite(offsets).all(-1)
+    squares = jnp.square(jnp.where(has_slope[..., None], offsets, 0)).sum(-1)
+    squares = jnp.where(has_slope, squares, jax.lax.stop_gradient(jnp.square(offsets).sum(-1)))
     return jnp.where(is_filled, -squares, -jnp.inf)
 
 

@@ -1,0 +1,143 @@
+"""The reductions' primitives."""
+
+import itertools
+import math
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_ops._src.core import derivatives, reductions
+from jax_ops._src.core.backward import Backward
+from jax_ops._src.core.operation import Operation
+from jax_ops._src.core.partitioning import Shard
+from jax_ops._src.core.signature import Arrays, Result, Shaped, Signature, sum_to
+from jax_ops._src.reduce import reference
+from jax_ops._src.reduce.kernel import Reduction
+from jax_ops._src.reduce.reference import ReduceOptions
+
+
+def _signature(options: ReduceOptions) -> Signature:
+    def result(name: str) -> Result:
+        return Result(
+            (), np.dtype(np.int32) if name in reductions.INDICES else options.wide, merged=True
+        )
+
+    return Signature(
+        dict.fromkeys(("x", "where"), options.labels), {n: result(n) for n in reductions.FIELDS}
+    )
+
+
+def _longest_run(shape: Sequence[int], axes: Sequence[int]) -> range:
+    """Of reduced axes that are neighbours, but for axes of size 1."""
+    kinds = itertools.groupby(range(len(shape)), lambda axis: axis in axes or shape[axis] == 1)
+    runs = [[axis for axis in run if axis in axes] for is_reduced, run in kinds if is_reduced]
+    best = max(filter(None, runs), key=lambda run: math.prod(shape[axis] for axis in run))
+    return range(best[0], best[-1] + 1)
+
+
+def _flat_index(
+    places: Sequence[Any], sizes: Sequence[int], options: ReduceOptions, shard: Shard
+) -> Any:
+    """From an element's place along each reduced axis of this shard, its index among all."""
+    index = 0
+    for place, size, label in zip(places, sizes, options.labels, strict=True):
+        index = index * shard.sizes[label] + (place + shard.first(label, size))
+    return index
+
+
+def _forward(
+    operands: Arrays, results: Mapping[str, Shaped], options: ReduceOptions, shard: Shard
+) -> Arrays:
+    """The kernel takes the longest run of reduced axes. The others, like its parts and like the
+    other devices' shards, are more parts to merge."""
+    stored = {n: jnp.moveaxis(array, options.axes, options.places) for n, array in operands.items()}
+    shape = jnp.broadcast_shapes(*(array.shape for array in stored.values()))
+    axes = [len(shape) + place for place in options.places]
+    run = _longest_run(shape, axes)
+    reduction = Reduction(stored, run, shard.platform)
+    is_alone = {*axes} <= {*run} and shard.assignment.keys().isdisjoint(options.labels)
+    if is_alone and reduction.parts == 1:
+        return {n: a.reshape(results[n].shape) for n, a in reduction.finished(results).items()}
+
+    def as_parts(name: str, field: jax.Array) -> jax.Array:
+        field = jnp.expand_dims(field, run[1:])
+        if name in reductions.INDICES:
+            within = jnp.unravel_index(field, shape[run.start : run.stop])
+            places = [
+                within[a - run.start]
+                if a in run
+                else jax.lax.broadcasted_iota(jnp.int32, field.shape, a)
+                for a in axes
+            ]
+            field = _flat_index(places, [shape[axis] for axis in axes], options, shard)
+        field = jnp.moveaxis(field, axes, range(len(axes)))
+        field = field.reshape(math.prod(field.shape[: len(axes)]), -1)
+        for label in options.labels:
+            field = shard.gather(label, field, 0)
+        return field
+
+    fields = reduction.fields(reductions.fields_of(results))
+    parts = {name: as_parts(name, field) for name, field in fields.items()}
+    return {
+        name: reductions.finish(parts, name).reshape(like.shape) for name, like in results.items()
+    }
+
+
+def _gradient(
+    operands: Arrays, results: Mapping[str, Shaped], options: ReduceOptions, shard: Shard
+) -> Arrays:
+    """Elementwise, given the saved results, so XLA fuses it into one pass."""
+    x, like = operands["x"].astype(options.wide), results["d_x"]
+    per_row = {
+        n: jnp.expand_dims(a, options.axes) for n, a in operands.items() if n not in ("x", "where")
+    }
+
+    def slope(name: str) -> Any:
+        if name == "logsumexp":
+            return jnp.exp(x - per_row["level"]) / per_row["exponentials"]
+        places = [
+            jax.lax.broadcasted_iota(jnp.int32, x.shape, x.ndim + axis) for axis in options.axes
+        ]
+        index = (
+            _flat_index(places, x.shape[-len(places) :], options, shard)
+            if name in reductions.INDEX_OF
+            else None
+        )
+        return reductions.slope(name, x, per_row, index)
+
+    d_x = reductions.cotangent(per_row, slope)
+    d_x = jnp.where(operands["where"], d_x, 0) if "where" in operands else d_x
+    return {
+        "d_x": sum_to(
+            jnp.broadcast_to(d_x, jnp.broadcast_shapes(d_x.shape, like.shape)), like.shape
+        )
+    }
+
+
+forward = Operation("reduce", _signature, reference.forward, _forward)
+_backward = Backward(forward, _gradient)
+
+
+def _saves(operands: Arrays, results: Collection[str], options: ReduceOptions, _: Any) -> list[str]:
+    saved = [*operands, *reductions.saved_for(results)]
+    count = math.prod(operands["x"].shape[axis] for axis in options.axes)
+    if isinstance(count, int) and count >= 2**31 and not {*saved}.isdisjoint(reductions.INDICES):
+        raise ValueError(
+            f"the gradient of an extreme among {count} elements needs an index that fits "
+            "int32; pass fewer than 2^31"
+        )
+    return saved
+
+
+def _pullback(
+    saved: Arrays, cotangents: Arrays, wanted: Mapping[str, Shaped], options: ReduceOptions
+) -> Arrays:
+    given = {name: c for name, c in cotangents.items() if name not in reductions.ONLY_SAVED}
+    # A product's gradient is that of the others, which no saved result gives where one is 0.
+    return _backward.pullback(saved, given, wanted, options, plain="prod" in given)
+
+
+derivatives.define(forward, saves=_saves, pushforward=_backward.pushforward, pullback=_pullback)

@@ -1,0 +1,209 @@
+"""`reduce` against NumPy."""
+
+import re
+
+import hypothesis
+import hypothesis.strategies as st
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import PartitionSpec as P
+
+import jax_ops
+from tests.contract.operations import gradient
+from tests.contract.test_sharding import every_mesh, make_mesh, place
+from tests.matmul.judge import OPS, exact_reduction
+from tests.support import (
+    BF16,
+    F16,
+    F32,
+    F64,
+    FLOATS,
+    TOLERANCE,
+    assert_same,
+    compile_with,
+    normal,
+    run_with,
+    wide,
+)
+
+# Each of these has a kernel of its own on a GPU.
+GROUPS = [("sum", "mean_squares"), ("max",), ("argmax",), ("var",), ("logsumexp",), OPS]
+
+
+def check(x, axis, groups=(OPS,), where=None):
+    axes = tuple(range(x.ndim)) if axis is None else np.atleast_1d(axis).tolist()
+    groups = [
+        [op for op in ops if "arg" not in op or axis is None or len(axes) == 1] for ops in groups
+    ]
+    masks = {} if where is None else {"where": where}
+    found = run_with(
+        ["reduce"],
+        lambda x, masks: [jax_ops.reduce(x, ops, axis, **masks) for ops in groups],
+        x,
+        masks,
+    )
+
+    def flat(array):
+        array = np.moveaxis(
+            np.broadcast_to(array, x.shape), sorted(a % x.ndim for a in axes), range(-len(axes), 0)
+        )
+        return array.reshape(*array.shape[: x.ndim - len(axes)], -1)
+
+    values, mask, sums = (
+        flat(wide(x)),
+        flat(True if where is None else where),
+        F64 if x.dtype == F64 else F32,
+    )
+    for ops, results in zip(groups, found, strict=True):
+        for op, result in zip(ops, results, strict=True):
+            assert result.dtype == (np.int32 if "arg" in op else sums)
+            exact = exact_reduction(values, mask, op, -1)
+            if op == "prod" and values.shape[-1] > 40:
+                continue  # It underflows on the way.
+            size = exact_reduction(np.abs(values), mask, op, -1) if op in ("sum", "mean") else 0
+            slack = TOLERANCE[sums] * np.nan_to_num(
+                np.abs(exact) + size + (op == "logsumexp"), posinf=0
+            )
+            slack = 0 if "max" in op or "min" in op else slack + 1e-30
+            with np.errstate(invalid="ignore"):
+                is_close = (np.abs(wide(result) - exact) <= slack) | (wide(result) == exact)
+            assert (is_close | (np.isnan(exact) & np.isnan(result))).all(), op
+
+
+def data(shape, dtype=F32, mean=0.0):
+    return normal(np.random.default_rng(0), shape, dtype, mean)
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis"),
+    [((70, 17), 1), ((9, 2053), -1), ((2, 70_001), 1), ((300, 36), 0), ((3, 2051, 17), 1)],
+    ids=str,
+)
+def test_each_path(every_path, shape, axis):
+    check(data(shape, BF16), axis, GROUPS)
+
+
+@pytest.mark.parametrize("dtype", [F16, F32, F64], ids=str)
+@pytest.mark.parametrize("axis", [0, 1, 2, (0, 2), (-1, 1), None], ids=str)
+def test_any_axes(dtype, axis):
+    check(data((5, 33, 71), dtype), axis)
+
+
+@pytest.mark.parametrize("mask", [(6, 300, 10), (10,), (300, 1), (6, 1, 1)], ids=str)
+@pytest.mark.parametrize("axis", [1, (1, 2)], ids=str)
+def test_where(mask, axis):
+    x, where = data((6, 300, 10)), np.random.default_rng(1).random(mask) < 0.5
+    check(np.where(where, x, np.nan).astype(F32), axis, where=where)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_ties_nan_and_infinities(axis):
+    x = np.round(data((7, 9000)))
+    x[0], x[1, :5000], x[2, [77, 8000]], x[3, 500] = -np.inf, -np.inf, np.nan, np.inf
+    check(
+        x if axis else x.T.copy(),
+        axis,
+        [*GROUPS[1:3], GROUPS[4], ("min", "argmin", "abs_max", "sum")],
+    )
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_large_mean_and_large_halves(axis):
+    x = data((900, 900), mean=2000)
+    np.testing.assert_allclose(
+        run_with(["reduce"], lambda x: jax_ops.reduce(x, "var", axis), x), wide(x).var(axis), 2e-4
+    )
+    check(data((40, 40), F16, 8000), axis, [("sum_squares",)])
+
+
+@hypothesis.settings(max_examples=25)
+@hypothesis.given(
+    st.lists(st.sampled_from([1, 2, 3, 8, 17, 64, 129]), min_size=1, max_size=3),
+    st.sampled_from(FLOATS),
+    st.data(),
+)
+def test_random_problems(shape, dtype, draws):
+    axes = draws.draw(st.lists(st.integers(0, len(shape) - 1), min_size=1, unique=True))
+    masked = [draws.draw(st.sampled_from([1, size])) for size in shape]
+    where = np.random.default_rng(1).random(masked) < 0.8 if draws.draw(st.booleans()) else None
+    check(data(shape, dtype), tuple(axes), where=where)
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("shape", [(2**28,), (2**27, 2), (2**31 + 9,)], ids=str)
+def test_long_sums_keep_their_accuracy(shape):
+    term = F16.type(0.1)
+    found = run_with(
+        ["reduce"], lambda term: jax_ops.reduce(jnp.full(shape, term), ("sum", "mean"), 0), term
+    )
+    np.testing.assert_allclose(found[0], float(term) * shape[0], 1e-5)
+    np.testing.assert_allclose(found[1], float(term), 1e-5)
+
+
+def test_keepdims_and_no_axes():
+    x = data((2, 3, 4))
+    assert jax_ops.reduce(x, "argmax", None, keepdims=True).shape == (1, 1, 1)
+    assert jax_ops.reduce(x, "Sum", (0, 2), keepdims=True).shape == (1, 3, 1)
+    np.testing.assert_array_equal(jax_ops.reduce(x, "max", ()), x)
+    assert jax_ops.reduce(2.0, "sum_squares", None) == 4
+
+
+@pytest.mark.parametrize("axis", [1, (0, 2)], ids=str)
+def test_gradients(axis):
+    x, where = np.round(data((3, 4, 5), F64), 1), data((4, 5)) > -1
+    ops = [op for op in OPS if "arg" not in op]
+
+    def of(module):
+        return lambda x: [
+            gradient(lambda x, op=op: module.reduce(x, op, axis, where=where))(x) for op in ops
+        ]
+
+    assert_same(run_with(["reduce"], of(jax_ops), x), jax.jit(of(jax_ops.reference))(x))
+    assert jax.grad(jax_ops.reduce)(np.ones(3), "max", 0).tolist() == [1, 0, 0]
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("axis", [0, 1, (0, 2)], ids=str)
+def test_there_is_no_transposed_copy(axis):
+    x = jax.ShapeDtypeStruct((512, 512, 512), F32)
+    compiled = compile_with(["reduce"], lambda x: jax_ops.reduce(x, ("max", "var"), axis), x)
+    assert compiled.memory_analysis().temp_size_in_bytes < 4 * x.size / 16
+
+
+@every_mesh
+@pytest.mark.parametrize("axis", [None, (0, 2), 0], ids=str)
+def test_only_partial_results_travel(kinds, axis):
+    mesh, x = make_mesh(kinds), np.round(data((14, 3, 10), F64))
+    ops = ("max", "var", "logsumexp", *["argmin"] * (axis != (0, 2)))
+
+    def step(module):
+        return jax.jit(
+            lambda x: (
+                module.reduce(x, ops, axis),
+                gradient(lambda x: module.reduce(x, ops[:3], axis))(x),
+            )
+        )
+
+    with jax.set_mesh(mesh):
+        (placed,) = place([x], mesh, [P("a", None, "b")])
+        compiled = step(jax_ops).lower(placed).compile()
+    assert "jax_ops_reduce" in compiled.as_text()
+    assert not re.search(r"\[(14,3|3,14)[\],].* all-gather", compiled.as_text())
+    assert_same(compiled(placed), step(jax_ops.reference)(x))
+
+
+@pytest.mark.parametrize(
+    ("op", "axis", "message"),
+    [
+        ("sum", (0, -2), "repeats an axis"),
+        ("sum", 2, "pass axes from -2 to 1"),
+        ("max", 1, "pass something to reduce"),
+        ("argmax", (0, 1), "pass one axis, or None"),
+        ("median", 0, "'logsumexp'"),
+    ],
+)
+def test_errors(op, axis, message):
+    with pytest.raises(ValueError, match=message):
+        jax_ops.reduce(np.zeros((3, 0)), op, axis)
