@@ -7,6 +7,8 @@
 #include "build_facts.h"
 #include "cpu/instruction_sets.h"
 #include "gpu/device.h"
+#include "ops/blocks/handlers.h"
+#include "ops/blocks/plan.h"
 #include "ops/elementwise/gpu_plan.h"
 #include "ops/elementwise/handlers.h"
 #include "ops/matmul/handlers.h"
@@ -24,6 +26,7 @@ using namespace nb::literals;
 
 nb::list targets() {
   xla::Targets targets;
+  blocks::add_targets(targets);
   elementwise::add_targets(targets);
   matmul::add_targets(targets);
   norm::add_targets(targets);
@@ -77,6 +80,8 @@ void define_build_facts(nb::module_& module) {
 NB_MODULE(_jax_ops, module) {
   define_build_facts(module);
   module.def("targets", targets);
+  module.attr("blocks_max_rank") = blocks::kMaxRank;
+  module.def("blocks_cell_extents", blocks::cell_extents, "shape"_a, "block"_a, "windows"_a);
   module.def("describe_elementwise", describe_elementwise, "shapes"_a, "places"_a,
              "element_bytes"_a);
   module.attr("field_names") = std::vector<std::string>(kFieldNames, kFieldNames + kFields);

@@ -1,6 +1,7 @@
 """Fused kernels for JAX that behave like built-in operations."""
 
 from jax_ops import reference
+from jax_ops._src.blocks.api import BlockPtr, block_ptr
 from jax_ops._src.core.native import extension as _extension
 from jax_ops._src.elementwise.api import elementwise, permute
 from jax_ops._src.loss.api import linear_cross_entropy
@@ -15,11 +16,13 @@ from jax_ops._src.search.api import matmul_top_k, nearest_neighbors
 __version__: str = _extension.version
 
 __all__ = [
+    "BlockPtr",
     "Quantized",
     "Stats",
     "TokenStats",
     "add_layer_norm",
     "add_rms_norm",
+    "block_ptr",
     "elementwise",
     "layer_norm",
     "linear_cross_entropy",

@@ -29,6 +29,7 @@ _EXAMPLES: dict[str, tuple[Shapes, dict[str, Any]]] = {
     "reduce": ([_ROWS], {"op": ("var", "logsumexp"), "axis": 0}),
     "softmax": ([_ROWS], {}),
     "log_softmax": ([_ROWS], {}),
+    "block_ptr": ([_ROWS], {"block_shape": (8, 64), "offsets": [[-3, 740], [1, 700]]}),
     "matmul_top_k": (_FACTORS, {"k": 5, "precision": "highest"}),
     "nearest_neighbors": ([(33, 40), (770, 40)], {"k": 5}),
     "linear_cross_entropy": (
@@ -40,7 +41,10 @@ _EXAMPLES: dict[str, tuple[Shapes, dict[str, Any]]] = {
 
 def _value_and_gradients(function: Callable[..., Any], *arrays: jax.Array) -> Any:
     def floats(*arrays: jax.Array) -> list[jax.Array]:
-        return [leaf.astype(jnp.float32) for leaf in jax.tree.leaves(function(*arrays))]
+        found = function(*arrays)
+        if isinstance(found, jax_ops.BlockPtr):
+            found = found.advance(1).store(found.load()).array
+        return [leaf.astype(jnp.float32) for leaf in jax.tree.leaves(found)]
 
     value, pullback = jax.vjp(floats, *arrays)
     waves = jax.tree.map(

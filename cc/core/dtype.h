@@ -1,6 +1,8 @@
 // Element types, at run time and at compile time.
 #pragma once
 
+#include <type_traits>
+
 #include "core/portable.h"
 
 namespace jax_ops {
@@ -24,6 +26,18 @@ struct Float16 {
 };
 struct BFloat16 {
   uint16_t bits;
+};
+
+template <class T>
+struct alignas(2 * sizeof(T)) Complex {
+  T real, imaginary;
+
+  JAX_OPS_SHARED Complex operator+(Complex b) const {
+    return {real + b.real, imaginary + b.imaginary};
+  }
+  JAX_OPS_SHARED Complex operator*(Complex b) const {
+    return {real * b.real - imaginary * b.imaginary, real * b.imaginary + imaginary * b.real};
+  }
 };
 
 JAX_OPS_SHARED constexpr int size_of(DType dtype) { return static_cast<int>(dtype) & 0xff; }
@@ -64,6 +78,18 @@ JAX_OPS_SHARED void visit_float(DType dtype, Visitor&& visit) {
   }
   if (dtype == DType::kBFloat16) return visit(BFloat16{});
   return visit(Float16{});
+}
+
+// Calls `visit` with a value that has this many bytes.
+template <class Visitor>
+auto visit_bits(int bytes, Visitor visit) {
+  switch (bytes) {
+    case 1: return visit(uint8_t{});
+    case 2: return visit(uint16_t{});
+    case 4: return visit(uint32_t{});
+    case 8: return visit(uint64_t{});
+    default: return visit(Complex<uint64_t>{});
+  }
 }
 
 }  // namespace jax_ops

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 
-from jax_ops.bench import elementwise, loss, matmul, norm, reduce, search
+from jax_ops.bench import blocks, elementwise, loss, matmul, norm, reduce, search
 from jax_ops.bench.case import Case, Scale
 
 FAMILIES: dict[str, Callable[[Scale], Iterable[Case]]] = {
@@ -12,4 +12,5 @@ FAMILIES: dict[str, Callable[[Scale], Iterable[Case]]] = {
     "loss": loss.cases,
     "search": search.cases,
     "elementwise": elementwise.cases,
+    "blocks": blocks.cases,
 }

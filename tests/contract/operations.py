@@ -105,12 +105,19 @@ def _loss(name, sums_rows, **options):
     )
 
 
+def _in_every_row(vector, x):
+    """Whole on each device, since `+` refuses explicit shardings that clash."""
+    if (found := jax.typeof(vector).sharding).mesh.explicit_axes:
+        vector = jax.sharding.reshard(vector, found.update(spec=jax.P()))
+    return jnp.expand_dims(vector, range(x.ndim - 1))
+
+
 def _along_rows(name, call, backward):
     def masked(f, x, gate):
         # Both arrays reach the operation as they are unless they suit each other.
         if getattr(x, "shape", ())[-1:] != getattr(gate, "shape", None):
             return f(x, *["sum"] * (name == "reduce"), axis=-1, where=gate)
-        gate = jnp.expand_dims(gate, range(x.ndim - 1))
+        gate = _in_every_row(gate, x)
         return call(f, x + gate, gate > -1.2)
 
     kernel = "reduce" if name == "reduce" else "softmax"
@@ -123,6 +130,20 @@ def _along_rows(name, call, backward):
         backward,
         temporaries=1,
     )
+
+
+def _through_windows(f, x, shift):
+    if getattr(x, "shape", ())[-1:] != getattr(shift, "shape", None):
+        return f(x, 3, shift)
+
+    def one_row(row):
+        ptr = f(row, 3, [[-1], [1], [2], [10]])
+        blocks = ptr.load()
+        return ptr.advance(1).add(jnp.sin(blocks)).advance(-2).store(blocks).array
+
+    for _ in range(x.ndim - 1):
+        one_row = jax.vmap(one_row)
+    return one_row(x + _in_every_row(shift, x))
 
 
 ENTRIES = [
@@ -185,6 +206,15 @@ ENTRIES = [
     _along_rows("reduce", lambda f, x, m: f(x, ("var", "logsumexp"), -1, where=m), ()),
     _along_rows("softmax", lambda f, x, m: f(x, where=m), ("softmax_backward",)),
     _along_rows("log_softmax", lambda f, x, _: f(x), ("softmax_backward",)),
+    Entry(
+        "block_ptr",
+        _through_windows,
+        lambda rows, size: [(*rows, size), (size,)],
+        (0,),
+        ("block_load", "block_add", "block_store"),
+        (),
+        temporaries=2,
+    ),
     Entry(
         "permute",
         lambda f, x, scale: f(x, "...ab->...ba", scale=scale),

@@ -189,8 +189,9 @@ def test_shard_map(op, kinds, check_vma, manual):
     with jax.set_mesh(mesh):
         placed = place(arrays, mesh, specs_of(op, P("a", "b")))
         actual = run_with(() if leaves_automatic else op.both, value_and_gradient(mapped), *placed)
-        if op.knows_its_rows:
-            return assert_same(actual, jax.jit(value_and_gradient(mapping(op.reference)))(*placed))
+    if op.knows_its_rows:
+        by_device = mapping(op.reference, mesh=make_mesh((AUTO, AUTO)))
+        return assert_same(actual, jax.jit(value_and_gradient(by_device))(*arrays))
     assert_same(actual, expected_for(op, arrays))
 
 

@@ -175,7 +175,7 @@ def test_a_sharded_mode_stays_sharded_where_it_goes(kinds):
 
 def test_promotion():
     assert elementwise("abc,->cba", X.astype(BF16), 2.0, combine="max").dtype == BF16
-    small = X.astype(jnp.int4)
+    small = (X.astype(np.int8) % 8).astype(jnp.int4)
     np.testing.assert_array_equal(permute(small, None, dtype="int8"), small.astype("int8").T)
     with pytest.raises(TypeError, match="to one type; pass dtype"):
         elementwise("abc,abc->abc", X.astype(BF16), X.astype(jnp.float8_e5m2))

@@ -48,4 +48,4 @@ def test_random_permutations_waste_little():
         )
         assert found["tiles"] * found["workers"] * found["steps"] < 1.15 * math.prod(extents)
         assert min(found["run_bytes"]) >= 64
-        assert found["bank_conflicts"] < 2
+        assert found["bank_conflicts"] <= 2

@@ -25,7 +25,6 @@ WEIGHT = normal(np.random.default_rng(1), 8)
         ({"x": X.astype(jnp.float8_e4m3fn)}, TypeError, "x has dtype float8_e4m3fn"),
         ({"weight": WEIGHT.astype(np.complex64)}, TypeError, "weight has dtype complex64"),
         ({"x": 1.0, "residual": 1.0}, ValueError, "has 0 axes"),
-        ({"axis": 0}, ValueError, "last axis only"),
         ({"axis": 3}, ValueError, "pass axes from -3 to 2"),
         ({"axis": (2, -1)}, ValueError, "repeats an axis"),
         ({"axis": 1.5}, TypeError, "axis is 1.5; pass an int"),

@@ -28,18 +28,6 @@ struct Formula {
   bool only_moves() const { return !data[kScales]; }
 };
 
-template <class T>
-struct alignas(2 * sizeof(T)) Complex {
-  T real, imaginary;
-
-  JAX_OPS_SHARED Complex operator+(Complex b) const {
-    return {real + b.real, imaginary + b.imaginary};
-  }
-  JAX_OPS_SHARED Complex operator*(Complex b) const {
-    return {real * b.real - imaginary * b.imaginary, real * b.imaginary + imaginary * b.real};
-  }
-};
-
 // `Math` is as for the reducers, with `map(values, function)` besides.
 template <class Math>
 struct RealArithmetic {
@@ -106,18 +94,6 @@ JAX_OPS_SHARED void evaluate(const Formula& formula, const char* scales, Load lo
     } else {
       join([&](Value a, Value b) { return Arithmetic::extreme(combine, a, b); });
     }
-  }
-}
-
-// Calls `visit` with a value that has this many bytes.
-template <class Visitor>
-auto visit_bits(int bytes, Visitor visit) {
-  switch (bytes) {
-    case 1: return visit(uint8_t{});
-    case 2: return visit(uint16_t{});
-    case 4: return visit(uint32_t{});
-    case 8: return visit(uint64_t{});
-    default: return visit(Complex<uint64_t>{});
   }
 }
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_ops._src.core import checks, native
+from jax_ops._src.core import checks, native, packed
 from jax_ops._src.core.partitioning import Shard
 from jax_ops._src.core.signature import Arrays, Shape, Shaped
 from jax_ops._src.core.unary import UNARY
@@ -40,9 +40,8 @@ def _call(
 def _moved(x: jax.Array, modes: Modes) -> jax.Array:
     """With its modes in rising order."""
     places = tuple(map(sorted(modes).index, modes))
-    if (bits := jax.dtypes.itemsize_bits(x.dtype)) < 8 and x.dtype != bool:  # XLA packs these.
-        unpacked = jax.lax.bitcast_convert_type(x, f"uint{bits}").astype(jnp.uint8)
-        return jax.lax.bitcast_convert_type(_moved(unpacked, modes).astype(f"uint{bits}"), x.dtype)
+    if packed.is_packed(x.dtype):
+        return packed.from_bytes(_moved(packed.to_bytes(x), modes), x.dtype)
     y = jax.ShapeDtypeStruct([x.shape[places.index(axis)] for axis in range(x.ndim)], x.dtype)
     return _call({"x0": x}, {"x0": places}, y, (Term(places),))
 
