@@ -1,4 +1,5 @@
 import os
+import zlib
 from collections import defaultdict
 
 # Several workers share one GPU.
@@ -31,6 +32,12 @@ def pytest_addoption(parser):
         help="the device that an emulator build pretends to be",
     )
     parser.addoption(
+        "--part",
+        default="1/1",
+        metavar="I/N",
+        help="run only the Ith of N parts, each a fixed sample from all over the suite",
+    )
+    parser.addoption(
         "--every-combination",
         action="store_true",
         help="run each variant of a contract test on every operation, not on one in four",
@@ -38,9 +45,14 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
+    if not config.getoption("every_combination"):
+        _share_out_variants(items)
+    part, parts = map(int, config.getoption("part").split("/"))
+    items[:] = [item for item in items if zlib.crc32(item.nodeid.encode()) % parts == part - 1]
+
+
+def _share_out_variants(items):
     """Each operation meets every contract test, and the operations share out its variants."""
-    if config.getoption("every_combination"):
-        return
     variants = defaultdict(lambda: defaultdict(list))
     for item in items:
         if item.path.parent.name == "contract" and "op" in item.fixturenames:

@@ -63,7 +63,7 @@ def check(array_shape, block_shape, offsets, dtype=F32, fill=0, stores=True, **v
         .lower(array, offsets, blocks)
         .compile()
     )
-    assert len(kernels_in(compiled)) >= 2 + stores
+    assert len(kernels_in(compiled)) >= 2 + stores or not block_shape  # A scalar needs none.
     for found in compiled(array, offsets, blocks):
         assert_same_bits(found, (expected[0], expected[1] if stores else None, expected[2]))
 

@@ -182,3 +182,25 @@ def test_sharded_windows(kinds):
 def test_errors(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+def test_an_offset_beyond_its_dtype_never_comes_back_inside():
+    ptr = block_ptr(jnp.arange(1, 6), 3)
+    assert ptr.move_to(2**40).advance(-(2**35)).load().tolist() == [0, 0, 0]
+    assert ptr.advance(2**32).advance(-(2**31) + 1).load().tolist() == [0, 0, 0]
+
+
+def test_integers_need_only_fit_the_array():
+    ptr = block_ptr(np.uint32([1, 2]), 2, -1)
+    with jax.enable_x64(False):
+        assert ptr.load(fill=2**32 - 1).tolist() == [2**32 - 1, 1]
+        assert ptr.store(2**32 - 1).array.tolist() == [2**32 - 1, 2]
+    with pytest.raises(ValueError, match="fill is 4294967296; pass a value of uint32"):
+        ptr.load(fill=2**32)
+
+
+def test_traced_sizes_and_ragged_offsets_are_named():
+    with pytest.raises(TypeError, match="block_shape"):
+        jax.jit(block_ptr)(jnp.ones(4), 2)
+    with pytest.raises(ValueError, match="offsets has parts of shapes"):
+        block_ptr(jnp.ones((3, 3)), (2, 2), (np.arange(3), 0))

@@ -207,3 +207,15 @@ def test_only_partial_results_travel(kinds, axis):
 def test_errors(op, axis, message):
     with pytest.raises(ValueError, match=message):
         jax_ops.reduce(np.zeros((3, 0)), op, axis)
+
+
+def test_an_infinite_cotangent_reaches_only_the_extreme():
+    found = jax.grad(lambda x: jnp.sqrt(jax_ops.reduce(x, "abs_max", 0)))(jnp.zeros(3))
+    assert found.tolist() == [np.inf, 0, 0]
+
+
+@pytest.mark.parametrize(("op", "identity"), [("argmax", -np.inf), ("argmin", np.inf)])
+def test_an_index_is_never_of_an_entry_left_out(op, identity):
+    x = np.float32([[5, identity, identity]] * 3)
+    where = np.array([[False, True, True], [False, False, False], [True, True, False]])
+    assert jax_ops.reduce(x, op, 1, where=where).tolist() == [1, 0, 0]

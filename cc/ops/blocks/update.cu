@@ -217,6 +217,12 @@ void store_windows(const JAX_OPS_IN_PLACE Update update, const JAX_OPS_IN_PLACE 
     });
   });
   if (!is_own) return;
+  if constexpr (sizeof(T) > 8) {  // Too wide to hold them all in registers.
+    return tile.each_element<T>([&](int i, T& element) {
+      if (winners[i] >= 0) element = reinterpret_cast<const T*>(update.blocks)[winners[i]];
+      if (winners[i] < 0 && update.starts_at_zero) element = T{};
+    });
+  }
   T values[kThreadElements] = {};
   unrolled<kThreadElements>([&](int i) {
     if (winners[i] >= 0) values[i] = reinterpret_cast<const T*>(update.blocks)[winners[i]];

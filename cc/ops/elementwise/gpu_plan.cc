@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstdlib>
 #include <random>
 
 #include "core/memo.h"
@@ -10,16 +9,11 @@
 namespace jax_ops::elementwise {
 namespace {
 
-double tune(const char* n, double d) {
-  const char* v = getenv(n);
-  return v ? atof(v) : d;
-}  // TUNE
-
 constexpr int kBanks = 32, kSectorBytes = 32, kTableBytes = 8;
 
 // The number of threads, dividing the tile, that wastes the fewest lanes and has about 32 steps.
 int workers_for(int elements, const gpu::Device& device) {
-  const double ideal = max(elements / tune("EW_STEPS", 32), 128.0);
+  const double ideal = max(elements / 32.0, 128.0);
   int best = 0;
   double least = INFINITY;
   for (int steps = 1; steps <= kMaxSteps; ++steps) {
@@ -46,26 +40,25 @@ int64_t shared_bytes(const Modes& modes, const Tile& tile) {
 // In bytes moved. A run costs the sectors that it cuts, and a little more for opening a page.
 Tile gpu_tile(const Modes& modes, const gpu::Device& device) {
   const int64_t share = modes.elements() / (4 * device.multiprocessors);
-  const double page = tune("EW_PAGE", 48), edge = tune("EW_EDGE", 3), alone = tune("EW_ALONE", 0.3),
-               fixed = tune("EW_FIXED", 2048);
+  // Fitted on an H200.
+  constexpr double kPageCost = 48, kEdgeCost = 3, kAloneCost = 0.3, kTileCost = 2048;
   return choose_tile(
-      modes, clamp<int64_t>(share, 1024, tune("EW_MOST", kMaxThreads * kMaxSteps)),
-      [&](const Tile& tile) -> double {
+      modes, clamp<int64_t>(share, 1024, kMaxThreads * kMaxSteps), [&](const Tile& tile) -> double {
         const int64_t shared = shared_bytes(modes, tile);
         if (shared > device.shared_per_block) return INFINITY;
-        double bytes = fixed;
+        double bytes = kTileCost;
         for (int array = 0; array < modes.arrays; ++array) {
           const Runs& runs = tile.runs[array];
           if (runs.count > 1 << Image::kMaxDigits) return INFINITY;
           const int cut = max(kSectorBytes - runs.alignment, 0);
-          bytes += runs.count * (runs.bytes + page + cut * (array == kResult ? edge : 1));
+          bytes += runs.count * (runs.bytes + kPageCost + cut * (array == kResult ? kEdgeCost : 1));
         }
         const int workers = workers_for(tile.elements, device);
         if (!workers) return INFINITY;
         // A block's loads overlap only the work of other blocks.
         const double blocks = max<int64_t>(device.shared_per_multiprocessor / (shared + 1024), 1);
         const double idle_lanes = 1 - 1.0 * workers / round_up(workers, device.lanes);
-        return bytes * (1 + alone / (blocks * std::sqrt(blocks))) *
+        return bytes * (1 + kAloneCost / (blocks * std::sqrt(blocks))) *
                (1 + idle_lanes / 2 + (workers < 128) / 4.0);
       });
 }
@@ -208,8 +201,7 @@ GpuPlan make_plan(const Modes& modes, const gpu::Device& device) {
       device.multiprocessors * clamp(device.shared_per_multiprocessor / (plan.shared_bytes + 1024),
                                      1, device.threads_per_multiprocessor / plan.threads);
   const bool cuts_sectors = tile.runs[kResult].alignment < kSectorBytes;
-  plan.turns = clamp<int64_t>(plan.grid.tiles / (4 * plan.wave), 1,
-                              cuts_sectors ? tune("EW_CUT", 1) : tune("EW_TURNS", 4));
+  plan.turns = clamp<int64_t>(plan.grid.tiles / (4 * plan.wave), 1, cuts_sectors ? 1 : 4);
   const uint32_t round = plan.wave * plan.turns;
   plan.blocks = plan.grid.tiles / round * plan.wave + min(plan.grid.tiles % round, plan.wave);
   return plan;
@@ -242,7 +234,7 @@ const GpuPlan& gpu_plan(const Modes& modes, const gpu::Device& device) {
   struct Key {
     Modes modes;
     gpu::Device device;
-    int tuning = tune("EW_KEY", 0);  // TUNE
+    int padding = 0;  // Keys are compared as bytes.
   };
   static Memo<Key, GpuPlan> plans;
   return plans.get({modes, device}, [&] { return make_plan(modes, device); });

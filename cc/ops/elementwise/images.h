@@ -157,7 +157,9 @@ struct Elements {
 
   // Registers cannot be indexed, so an array that is only known at run time is selected.
   JAX_OPS_DEVICE uint32_t first(int array) const {
-    return array == 0 ? +own[0] : array == 1 ? +own[1] : array == 2 ? +own[2] : +own[3];
+    uint32_t found = 0;
+    gpu::unrolled<kTiledArrays>([&](int i) { found |= own[i] * (array == i); });
+    return found;
   }
 
   template <class T>

@@ -4,6 +4,7 @@
 // The vendor header comes first.
 #include "gpu/tile/dispatch.h"
 #include "gpu/tile/pipeline.h"
+#include "gpu/tile/seldom.h"
 #include "gpu/tile/sum_slots.h"
 #include "gpu/tile/two_pass.h"
 #include "ops/norm/kernels.h"
@@ -82,8 +83,9 @@ void backward(const JAX_OPS_IN_PLACE Backward norm, const TeamLayout layout,
         if (kTwoTypes && d_residual_out) d_residual_out.store(row, pack, d_x[pack]);
         if (const Dropout& dropout = vendor::first_argument(norm).dropout; kGeneral && dropout) {
           const Seed seed =
-              at_step(team.template scalars<Seed>(dropout.seeds), step.number).load(row);
-          d_x[pack] = dropped<Tile>(dropout, seed, team.column(pack), d_x[pack]);
+              at_step(team.template scalars<Seed>(seldom_read(dropout.seeds)), step.number)
+                  .load(row);
+          d_x[pack] = dropped<Tile>(seldom_read(dropout), seed, team.column(pack), d_x[pack]);
         }
         if (d_x_out) d_x_out.store(row, pack, d_x[pack]);
         if (kGeneral && row.has(pack)) d_x_bias[pack] += d_x[pack];

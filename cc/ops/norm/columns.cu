@@ -6,6 +6,7 @@
 #include "core/buffer.h"
 #include "gpu/tile/collectives.h"
 #include "gpu/tile/pack.h"
+#include "gpu/tile/seldom.h"
 #include "ops/norm/down_columns.h"
 #include "ops/norm/kernels.h"
 
@@ -139,7 +140,7 @@ class Columns {
 
   // The typed kernels take calls with one axis of groups, and so need no loop for the offset.
   JAX_OPS_DEVICE char* at(const RowView& view, int row) const {
-    if constexpr (kIsGeneral) return view.at(space_, group_, row);
+    if constexpr (kIsGeneral) return seldom_read(view).at(space_, group_, row);
     return view.data + group_ * view.group_strides[0] + row * view.row_stride;
   }
 
@@ -178,7 +179,9 @@ class Columns {
 
 template <class T, class Acc, class Arguments>
 JAX_OPS_KERNEL(kThreads)
-void down_columns(const JAX_OPS_IN_PLACE Arguments norm, const Strips strips) {
+void down_columns(const JAX_OPS_IN_PLACE Arguments arguments, const Strips strips) {
+  const Arguments& norm =
+      std::is_same_v<T, AnyFloat> ? vendor::first_argument(arguments) : arguments;
   Columns<T, Acc> columns(norm.space, strips);
   if constexpr (std::is_same_v<Arguments, Forward>) {
     forward_down(norm, columns);

@@ -4,6 +4,7 @@
 // The vendor header comes first.
 #include "gpu/tile/dispatch.h"
 #include "gpu/tile/pipeline.h"
+#include "gpu/tile/seldom.h"
 #include "gpu/tile/two_pass.h"
 #include "ops/norm/kernels.h"
 #include "ops/norm/moments.h"
@@ -32,6 +33,8 @@ void forward_walk(const JAX_OPS_IN_PLACE Forward norm, const TeamLayout layout,
   const auto x_bias = Variant::kIsGeneral ? team.load_parameter(norm.x_bias, 0) : PerPack<Tile>{};
   auto y_out = team.template window<Narrow>(norm.y);
   auto total_out = team.template window<Wide>(norm.total);
+  // The general kernel has no scalar registers to spare, so its stages also find their places anew.
+  const Forward& constants = Variant::kIsGeneral ? seldom_read(vendor::first_argument(norm)) : norm;
   auto mean_out = team.scalars(norm.mean), inv_std_out = team.scalars(norm.inv_std);
   auto partials = team.template partials<Moments<Acc>>(split);
   const Acc inverse_count = 1 / team.count();
@@ -50,9 +53,11 @@ void forward_walk(const JAX_OPS_IN_PLACE Forward norm, const TeamLayout layout,
         auto biased = Variant::kIsGeneral ? xs[pack].widen() + x_bias[pack] : xs[pack].widen();
         if (const Dropout& dropout = vendor::first_argument(norm).dropout;
             Variant::kIsGeneral && dropout) {
+          const Team<Tile> anew(seldom_read(vendor::first_argument(norm)).space, layout, norm.x);
           const Seed seed =
-              at_step(team.template scalars<Seed>(dropout.seeds), step.number).load(row);
-          biased = dropped<Tile>(dropout, seed, team.column(pack), biased);
+              at_step(anew.template scalars<Seed>(seldom_read(dropout.seeds)), step.number)
+                  .load(row);
+          biased = dropped<Tile>(seldom_read(dropout), seed, team.column(pack), biased);
         }
         total[pack] = total_out.round(biased + residuals[pack].widen());
         if (total_out) total_out.store(row, pack, total[pack]);
@@ -68,8 +73,8 @@ void forward_walk(const JAX_OPS_IN_PLACE Forward norm, const TeamLayout layout,
       partials.store(row, moments);
       continue;
     }
-    const Acc inv_std = vendor::inverse_sqrt(moments.squares * norm.inverse_width.as<Acc>() +
-                                             norm.epsilon.as<Acc>());
+    const Acc inv_std = vendor::inverse_sqrt(moments.squares * constants.inverse_width.as<Acc>() +
+                                             constants.epsilon.as<Acc>());
     mean_out.store(row, moments.mean);
     inv_std_out.store(row, inv_std);
     const auto y = [&](int pack) {
@@ -78,13 +83,14 @@ void forward_walk(const JAX_OPS_IN_PLACE Forward norm, const TeamLayout layout,
     };
     if (y_out) unrolled<Tile::kPacks>([&](int pack) { y_out.store(row, pack, y(pack)); });
     if constexpr (Variant::kIsGeneral) {
-      const Forward& call = vendor::first_argument(norm);
+      if (!vendor::first_argument(norm).quantized) continue;
+      const Forward& call = seldom_read(vendor::first_argument(norm));
       const Quantized& quantized = call.quantized;
-      if (!quantized) continue;
+      const Team<Tile> anew(call.space, layout, call.x);
       const auto smoothed =
-          PerPack<Tile>::generate(y) * team.load_parameter(quantized.smooth, !quantized.smooth);
+          PerPack<Tile>::generate(y) * anew.load_parameter(quantized.smooth, !quantized.smooth);
       const auto magnitudes =
-          at_step(team.template partials<Largest>(call.magnitudes), step.number);
+          at_step(anew.template partials<Largest>(call.magnitudes), step.number);
       const Largest largest = call.magnitudes.pass == Pass::kApply
                                   ? magnitudes.load(row)
                                   : team.merge(magnitude(row, smoothed));
@@ -93,9 +99,9 @@ void forward_walk(const JAX_OPS_IN_PLACE Forward norm, const TeamLayout layout,
         continue;
       }
       const float scale = quantized.scale_for(largest.value);
-      at_step(team.template scalars<float>(quantized.scales), step.number).store(row, scale);
+      at_step(anew.template scalars<float>(quantized.scales), step.number).store(row, scale);
       store_quantized(quantized,
-                      at_step(team.template window<uint8_t>(quantized.values), step.number), row,
+                      at_step(anew.template window<uint8_t>(quantized.values), step.number), row,
                       smoothed, scale);
     }
   }

@@ -8,6 +8,7 @@
 #include "gpu/tile/mask.h"
 #include "gpu/tile/pack.h"
 #include "gpu/tile/scalar_math.h"
+#include "gpu/tile/seldom.h"
 #include "ops/reduce/kernels.h"
 
 namespace jax_ops::reduce {
@@ -143,13 +144,14 @@ void down_columns(const JAX_OPS_IN_PLACE Reduction reduction, const int64_t thre
   const int64_t group = thread / threads_per_group,
                 column = (thread - group * threads_per_group) * kWidth;
   if (group >= reduction.space.groups) return;
-  const int64_t pitch = reduction.parts * reduction.inner,
-                size = reduction.length * reduction.inner;
+  const int64_t pitch = vendor::per_thread(reduction.parts * reduction.inner),
+                size = vendor::per_thread(reduction.length * reduction.inner);
   const int columns = min<int64_t>(pitch - column, kWidth);
   const bool is_aligned = (pitch | group * size) % kWidth == 0;
 
   State<Acc> states[kWidth];
   unrolled<kWidth>([&](int c) { states[c] = State<Acc>::identity(); });
+  const Reduction& call = seldom_read(vendor::first_argument(reduction));
   int step = 0;
   JAX_OPS_ROLLED
   for (int64_t at = column; at < size; at += kRows * pitch, step += kRows) {
@@ -175,7 +177,7 @@ void down_columns(const JAX_OPS_IN_PLACE Reduction reduction, const int64_t thre
           [&](int r) { unrolled<kWidth>([&](int c) { values[c][r] = packs[r].widen()[c]; }); });
     });
     unrolled<kWidth>([&](int c) {
-      if (const Reduction& call = vendor::first_argument(reduction); !kFields && call.where) {
+      if (!kFields && reduction.where) {
         const int64_t part = (column + c) / call.inner, inner = column + c - part * call.inner;
         const char* mask = call.where.at(call.space, group, step * call.parts + part);
         counts[c] = true_among<kRows>(counts[c], mask + inner * call.where_inner_stride,

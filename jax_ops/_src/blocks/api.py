@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from jax_ops._src.blocks import offsets as arithmetic
@@ -39,7 +40,7 @@ class BlockPtr:
         return self._view.block_shape
 
     def advance(self, deltas: Offsets) -> "BlockPtr":
-        """Moves the windows. Offsets stop at the limits of their dtype, and never wrap."""
+        """Moves the windows. An offset that reaches a limit of its dtype stays there, outside."""
         deltas = self._checked("deltas", deltas)
         try:
             jnp.broadcast_shapes(deltas.shape, self.offsets.shape)
@@ -59,7 +60,11 @@ class BlockPtr:
         given = (
             {}
             if is_zero
-            else {"fill": self._as_elements("fill", checks.scalar("fill", fill, complex_too=True))}
+            else {
+                "fill": self._as_elements(
+                    "fill", checks.scalar("fill", self._typed("fill", fill), complex_too=True)
+                )
+            }
         )
         return self._run(primitives.load, given)
 
@@ -95,6 +100,15 @@ class BlockPtr:
     def _checked(self, name: str, value: Any) -> jax.Array:
         return arithmetic.checked(name, value, len(self.block_shape), self.offsets.dtype)
 
+    def _typed(self, name: str, value: Any) -> Any:
+        """A Python integer need not fit int32, only the array's dtype."""
+        if not isinstance(value, int) or abs(value) < 2**31:
+            return value
+        try:
+            return np.array(value, self.array.dtype)
+        except OverflowError:
+            raise ValueError(f"{name} is {value}; pass a value of {self.array.dtype}") from None
+
     def _as_elements(self, name: str, value: jax.Array) -> jax.Array:
         kinds = (jnp.complexfloating, jnp.inexact)
         if any(
@@ -108,7 +122,10 @@ class BlockPtr:
         return value.astype(self.array.dtype)
 
     def _blocks(self, value: Any) -> Arrays:
-        blocks, shape = checks.array("blocks", value), (*self.offsets.shape[:-1], *self.block_shape)
+        blocks, shape = (
+            checks.array("blocks", self._typed("blocks", value)),
+            (*self.offsets.shape[:-1], *self.block_shape),
+        )
         checks.require_broadcast("blocks", blocks, shape, "the windows")
         return {"blocks": self._as_elements("blocks", blocks)}
 
@@ -164,7 +181,7 @@ def block_ptr(
       Array([11, 12,  3,  4], dtype=int32)
     """
     array = jnp.asarray(checks.array("array", array))
-    if jax.dtypes.issubdtype(array.dtype, jax.dtypes.extended):
+    if jnp.issubdtype(array.dtype, jax.dtypes.extended):
         raise TypeError(
             f"array has dtype {array.dtype}; pass numbers, such as jax.random.key_data(array)"
         )

@@ -14,6 +14,11 @@ def _saturated(name: str, value: Any, dtype: DType) -> Any:
     limits = np.iinfo(dtype)
     if isinstance(value, tuple | list):
         parts = [_saturated(name, part, dtype) for part in value]
+        if len({part.shape for part in parts}) > 1:
+            raise ValueError(
+                f"{name} has parts of shapes {[part.shape for part in parts]}; "
+                "pass one array (..., rank), for example with jnp.stack(parts, -1)"
+            )
         return jnp.stack(parts) if parts else np.zeros(0, dtype)
     if isinstance(value, int) and not isinstance(value, bool):
         return np.array(min(max(value, limits.min), limits.max), dtype)
@@ -24,7 +29,7 @@ def _saturated(name: str, value: Any, dtype: DType) -> Any:
         )
     own = jnp.iinfo(array.dtype)
     if own.max > limits.max:
-        array = array.clip(*(array.dtype.type(n) for n in (max(own.min, limits.min), limits.max)))
+        array = array.clip(array.dtype.type(max(own.min, limits.min)), array.dtype.type(limits.max))
     return array.astype(dtype)
 
 
@@ -60,9 +65,12 @@ def checked(name: str, value: Any, rank: int, dtype: DType) -> jax.Array:
 
 @jax.jit
 def add(offsets: jax.Array, deltas: jax.Array) -> jax.Array:
+    """A limit stands for any number beyond it, so no sum brings it back."""
     offsets, deltas = jnp.broadcast_arrays(offsets, deltas)
     limits = np.iinfo(offsets.dtype)
-    return (
-        offsets.clip(limits.min - jnp.minimum(deltas, 0), limits.max - jnp.maximum(deltas, 0))
-        + deltas
+    total = deltas + offsets.clip(
+        limits.min - jnp.minimum(deltas, 0), limits.max - jnp.maximum(deltas, 0)
     )
+    for term in (deltas, offsets):
+        total = jnp.where((term == limits.min) | (term == limits.max), term, total)
+    return total

@@ -35,16 +35,18 @@ def places(offsets: jax.Array, options: BlockOptions) -> tuple[jax.Array, jax.Ar
     """For each element of each window: where it is in the flat array, and whether it is inside."""
     block, (shape, strides) = options.view.block_shape, options.view.of(options.array_shape)
     size = math.prod(options.array_shape)
-    is_long = isinstance(size, int) and size >= 2**30
+    is_long = any(isinstance(number, int) and number >= 2**30 for number in (size, *shape))
     dtype = jax.dtypes.canonicalize_dtype(np.int64) if is_long else offsets.dtype
     each = (*offsets.shape[:-1], *block)
     flat, inside = jnp.zeros(each, dtype), jnp.ones(each, bool)
     for axis, (length, extent, stride) in enumerate(zip(block, shape, strides, strict=True)):
-        extent, stride = (jnp.asarray(number).astype(dtype) for number in (extent, stride))
-        start = offsets[..., axis].astype(dtype).clip(-jnp.asarray(length).astype(dtype), extent)
+        if isinstance(extent, int):
+            extent = min(extent, np.iinfo(dtype).max)
+        end, step = (jnp.asarray(number).astype(dtype) for number in (extent, stride))
+        start = offsets[..., axis].astype(dtype).clip(-jnp.asarray(length).astype(dtype), end)
         start = jnp.expand_dims(start, range(-len(block), 0))
         index = start + jax.lax.broadcasted_iota(dtype, each, len(each) - len(block) + axis)
-        flat, inside = flat + index * stride, inside & (index >= 0) & (index < extent)
+        flat, inside = flat + index * step, inside & (index >= 0) & (index < end)
     return flat, inside
 
 
@@ -58,9 +60,8 @@ def load(operands: Arrays, _: Iterable[str], options: BlockOptions) -> Arrays:
     fill = jnp.expand_dims(fill, range(len(leading), flat.ndim))
     if "array" not in operands or 0 in options.array_shape:
         return {"loaded": jnp.where(inside, jnp.zeros((), options.dtype), fill)}
-    found = jnp.take_along_axis(
-        *(_flat(a, len(leading)) for a in (operands["array"], flat)), -1, mode="clip"
-    )
+    array, indices = (_flat(a, len(leading)) for a in (operands["array"], flat))
+    found = jnp.take_along_axis(array, indices, -1, mode="clip")
     return {
         "loaded": jnp.where(
             inside, found.reshape(*found.shape[:-1], *flat.shape[len(leading) :]), fill

@@ -3,6 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from jax_ops._src.core import checks
@@ -49,8 +50,7 @@ class View(NamedTuple):
 def _sizes(name: str, value: Any) -> Shape:
     given = value if isinstance(value, tuple | list) or np.ndim(value) == 1 else [value]
     sizes = tuple(
-        size if hasattr(size, "dimension_as_value") else checks.integer(name, size)
-        for size in given
+        size if jax.export.is_symbolic_dim(size) else checks.integer(name, size) for size in given
     )
     if any(isinstance(size, int) and size < 0 for size in sizes):
         raise ValueError(f"{name} is {sizes}; pass numbers that are not negative")

@@ -70,13 +70,14 @@ def slope(name: str, x: jax.Array, saved: Arrays, index: jax.Array | None) -> An
 
 def cotangent(saved: Arrays, slope_of: Callable[[str], Any]) -> Any:
     """Of the elements, from those of the results that `saved` has as `d_<name>`."""
-    return sum(
-        saved[f"d_{name}"]
-        / (saved["count"] if "count" in _SAVED.get(name, ()) else 1)
-        * slope_of(name)
-        for name in PUBLIC
-        if f"d_{name}" in saved
-    )
+
+    def term(name: str) -> Any:
+        given, slopes = saved[f"d_{name}"], slope_of(name)
+        if name in INDEX_OF:  # An infinite cotangent must reach the extreme alone.
+            return jnp.where(slopes == 0, 0, given * slopes)
+        return given / (saved["count"] if "count" in _SAVED.get(name, ()) else 1) * slopes
+
+    return sum(term(name) for name in PUBLIC if f"d_{name}" in saved)
 
 
 def fields_of(names: Iterable[str]) -> tuple[str, ...]:

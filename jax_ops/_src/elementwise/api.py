@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
@@ -36,7 +37,7 @@ def permute(
     x = checks.array("x", x)
     modes = parse(order, [x.shape])[0] if isinstance(order, str) else _places(order, x.ndim)
     is_plain = isinstance(scale, int | float) and (scale, unary, dtype) == (1, "identity", None)
-    if is_plain and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key):
+    if is_plain and jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
         data = jax.random.key_data(x)
         moved = compute([data], [(*modes, *range(x.ndim, data.ndim))], 1, unary, "add", None)
         return jax.random.wrap_key_data(moved, impl=jax.random.key_impl(x))

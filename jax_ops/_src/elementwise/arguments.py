@@ -92,7 +92,7 @@ def compute(
             arrays[f"scale{number}"] = checks.scalar("scale", scale, complex_too=True)
     functions = _names("unary", unary, count, "operand", UNARY)
     joins = ["add", *_names("combine", combine, count - 1, "operand after the first", COMBINE)]
-    if any(jax.dtypes.issubdtype(array.dtype, jax.dtypes.extended) for array in arrays.values()):
+    if any(jnp.issubdtype(array.dtype, jax.dtypes.extended) for array in arrays.values()):
         raise TypeError("random keys can only be moved; pass them to permute with no other option")
 
     dtype, wide = _dtypes(arrays, functions, dtype)

@@ -102,7 +102,7 @@ def _parameters(arrays: Arrays, wide: Any) -> Arrays:
         for n in ("scale", "bias", "softcap", "temperature")
         if n in arrays
     }
-    found = {name: given[name] for name in ("scale", "bias") if name in given}
+    found: Arrays = {name: given[name] for name in ("scale", "bias") if name in given}
     if (divisor := given.get("softcap", given.get("temperature"))) is not None:
         found["scale"] = found.get("scale", 1) / divisor
         if "bias" in found:  # A class that -inf rules out must not spoil the divisor's gradient.
@@ -161,8 +161,8 @@ def run(arrays: Arrays, function: Callable[..., Arrays], request: Request) -> An
     if not request.return_stats:
         return loss
     log_prob = found["log_prob"] + jnp.where(is_class, jnp.zeros((), wide), jnp.nan)
-    others = (
+    logsumexp, entropy = (
         jnp.where(is_ignored, jax.lax.stop_gradient(found[n]), found[n])
         for n in ("logsumexp", "entropy")
     )
-    return loss, TokenStats(jnp.where(is_ignored, 0, log_prob), *others, found["argmax"])
+    return loss, TokenStats(jnp.where(is_ignored, 0, log_prob), logsumexp, entropy, found["argmax"])

@@ -1,6 +1,7 @@
 """One device's share of the loss: which passes it makes, and in what chunks."""
 
 import functools
+import math
 from collections.abc import Mapping
 
 import jax
@@ -94,8 +95,10 @@ def _with_slopes(
         )
         # XLA puts a chunk that fits in the buffer of the weight's gradient. A larger one leaves
         # room for a copy of the weight.
-        budget = min(max(whole.operands["b"].nbytes, KEEPING_BYTES * 13 // 16), KEEPING_BYTES)
-        shape = (*whole.leading, whole.extent("m"))
+        shape, budget = (*whole.leading, whole.extent("m")), KEEPING_BYTES * 13 // 16
+        # Two chunks make no loop, and XLA would hold both at once.
+        if math.prod(shape) * token_bytes > 2 * KEEPING_BYTES:
+            budget = min(max(whole.operands["b"].nbytes, budget), KEEPING_BYTES)
         per_token = {
             name: jax.ShapeDtypeStruct(shape, jnp.int32 if name == "argmax" else product.wide)
             for name in names

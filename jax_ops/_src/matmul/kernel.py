@@ -144,7 +144,7 @@ def call(
 
 def masks_of(operands: Arrays, options: ProductOptions, corner: Mapping[str, Any]) -> Arrays:
     """As the kernel takes them: the diagonal is an index to leave out for each row."""
-    masks = {name: operands[name] for name in ("where", "left_out") if name in operands}
+    masks: Arrays = {name: operands[name] for name in ("where", "left_out") if name in operands}
     if options.exclude_diagonal:
         own = jnp.arange(options.size_of(options.kept, operands), dtype=jnp.int32)
         own = own.reshape((1,) * (operands["a"].ndim - 2) + (-1,))

@@ -76,9 +76,11 @@ def _checked_key(key: Any, rate: float) -> jax.Array:
     if key is None:
         raise ValueError(f"dropout_rate is {rate}, but there is no dropout_key; {advice}")
     key = checks.array("dropout_key", key)
-    is_typed = jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key)
+    is_typed = jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
     if key.ndim != (not is_typed) or not (is_typed or key.dtype == jnp.uint32):
         raise TypeError(f"dropout_key is {jax.typeof(key)}; {advice}")
+    if not is_typed and key.shape != (words := jax.eval_shape(jax.random.PRNGKey, 0).shape):
+        raise TypeError(f"dropout_key has shape {key.shape}, not {words}; {advice}")
     return key
 
 

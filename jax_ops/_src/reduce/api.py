@@ -123,14 +123,25 @@ def _reduce(
             f"an index among {count} elements does not fit int32; pass fewer than 2^31"
         )
     last = range(-len(places), 0)
+    operands = {name: jnp.moveaxis(array, places, last) for name, array in arrays.items()}
+    masked = [name for name in names if name in reductions.INDICES and "where" in arrays]
     found = function(
-        {name: jnp.moveaxis(array, places, last) for name, array in arrays.items()},
-        names,
+        operands,
+        tuple(dict.fromkeys([*names, *(name.removeprefix("arg") for name in masked)])),
         ReduceOptions(places, checks.accumulator(arrays["x"].dtype)),
     )
-    return {
-        name: jnp.expand_dims(value, axes) if keepdims else value for name, value in found.items()
-    }
+    for name in masked:  # Entries left out tie with kept ones that equal the identity.
+        is_tied = found[name.removeprefix("arg")] == (-jnp.inf if name == "argmax" else jnp.inf)
+        found[name] = jnp.where(is_tied, _first_kept(operands, len(places)), found[name])
+    return {n: jnp.expand_dims(found[n], axes) if keepdims else found[n] for n in names}
+
+
+def _first_kept(operands: Arrays, rank: int) -> jax.Array:
+    """Over the last `rank` axes."""
+    kept, reduced = operands["where"], operands["x"].shape[-rank:]
+    kept = jnp.broadcast_to(kept, (*kept.shape[:-rank], *reduced))
+    kept = kept.reshape(*kept.shape[:-rank], math.prod(reduced))
+    return jax.lax.argmax(kept, kept.ndim - 1, jnp.int32)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3), inline=True)
