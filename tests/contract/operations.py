@@ -137,7 +137,7 @@ def _through_windows(f, x, shift):
         return f(x, 3, shift)
 
     def one_row(row):
-        ptr = f(row, 3, [[-1], [1], [2], [10]])
+        ptr = f(row, 3, [[-1], [1], [2], [6], [10]])
         blocks = ptr.load()
         return ptr.advance(1).add(jnp.sin(blocks)).advance(-2).store(blocks).array
 
@@ -174,14 +174,14 @@ ENTRIES = [
         "matmul_top_k",
         lambda f, a, b: f(a, b, 3, transpose_b=True, precision="highest"),
         lambda size: [(10, size)],
-        temporaries=2,
+        temporaries=3,
         primitive="matmul_top_k",
     ),
     _product(
         "nearest_neighbors",
         lambda f, q, p: f(q, p, 2),
         lambda size: [(10, size)],
-        temporaries=2,
+        temporaries=3,
         primitive="matmul_top_k",
     ),
     _loss("linear_cross_entropy-tokens", False, reduction="none", return_stats=True),

@@ -134,9 +134,8 @@ def test_nothing_is_transposed_or_expanded(axis, weight):
         return y, pullback(d_y)
 
     x, weight = (jax.ShapeDtypeStruct(shape, F32) for shape in [(16, 128, 64, 64), weight])
-    assert (
-        compile_with(BOTH, step, x, weight, x).memory_analysis().temp_size_in_bytes < 4 * x.size / 8
-    )
+    # A copy of x would take 32 MiB, and an H200's partial sums take 9.
+    assert compile_with(BOTH, step, x, weight, x).memory_analysis().temp_size_in_bytes < 10 << 20
 
 
 @every_mesh

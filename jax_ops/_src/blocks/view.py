@@ -49,7 +49,7 @@ class View(NamedTuple):
 
 def _sizes(name: str, value: Any) -> Shape:
     given = value if isinstance(value, tuple | list) or np.ndim(value) == 1 else [value]
-    sizes = tuple(
+    sizes: tuple[Any, ...] = tuple(
         size if jax.export.is_symbolic_dim(size) else checks.integer(name, size) for size in given
     )
     if any(isinstance(size, int) and size < 0 for size in sizes):
