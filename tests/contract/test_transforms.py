@@ -106,9 +106,7 @@ def test_vmap_neither_loops_nor_expands(op):
         compiled = compile_with(op.forward, jax.vmap(first_result, in_front), *arrays)
         assert len(kernels_in(compiled)) == len(op.forward)
         # On the CPU, JAX itself draws a key's bits in a loop.
-        assert not [
-            s for s in compiled.as_text().split("\n") if " while(" in s and "threefry" not in s
-        ]
+        assert compiled.as_text().count(" while(") <= ("dropout" in op.name)
         assert (
             compiled.memory_analysis().temp_size_in_bytes
             < (4 + 16 * op.temporaries) * members[0].nbytes
