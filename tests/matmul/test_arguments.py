@@ -45,3 +45,19 @@ def test_a_preset_rounds_the_operands():
     assert_same(jax_ops.matmul_reduce(A, B, "max", precision="BF16_BF16_F32"), rounded, 1e-6)
     algorithm = jax.lax.DotAlgorithm(BF16, BF16, F32)
     assert_same(jax_ops.matmul_reduce(A, B, "max", precision=algorithm), rounded, 1e-6)
+
+
+@pytest.mark.parametrize("axis", [-1, -2])
+@pytest.mark.parametrize(("op", "identity"), [("argmax", -np.inf), ("argmin", np.inf)])
+def test_an_index_is_never_of_an_entry_left_out(op, identity, axis):
+    ones, where = np.ones((3, 3), np.float32), np.array([[False, True, True]])
+
+    def indices(**masks):
+        bias = np.full(3, identity, np.float32)
+        return jax_ops.matmul_reduce(ones, ones, op, axis=axis, bias=bias, **masks).tolist()
+
+    where = where if axis == -1 else where.T
+    assert indices(where=where) == [1, 1, 1]
+    assert indices(exclude_diagonal=True) == [1, 0, 0]
+    assert indices(where=where, exclude_diagonal=True) == [1, 2, 1]
+    assert indices(where=np.zeros(3, bool)) == [0, 0, 0]

@@ -84,6 +84,20 @@ def fields_of(names: Iterable[str]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(field for name in names for field in FIELDS[name]))
 
 
+def with_extremes(names: Iterable[str]) -> tuple[str, ...]:
+    """The results that `among_kept` needs."""
+    return tuple(dict.fromkeys(n for name in names for n in (name, name.removeprefix("arg"))))
+
+
+def among_kept(found: Arrays, first_kept: jax.Array) -> Arrays:
+    """Entries left out tie with kept ones that equal the identity, and must not win the index."""
+    return found | {
+        f"arg{name}": jnp.where(found[name] == identity, first_kept, found[f"arg{name}"])
+        for name, identity in [("max", -jnp.inf), ("min", jnp.inf)]
+        if f"arg{name}" in found
+    }
+
+
 def _first_largest(keys: jax.Array, axis: int) -> jax.Array:
     """Of several NaNs, XLA's argmax on a GPU may give any."""
     is_nan = jnp.isnan(keys)

@@ -124,15 +124,12 @@ def _reduce(
         )
     last = range(-len(places), 0)
     operands = {name: jnp.moveaxis(array, places, last) for name, array in arrays.items()}
-    masked = [name for name in names if name in reductions.INDICES and "where" in arrays]
-    found = function(
-        operands,
-        tuple(dict.fromkeys([*names, *(name.removeprefix("arg") for name in masked)])),
-        ReduceOptions(places, checks.accumulator(arrays["x"].dtype)),
-    )
-    for name in masked:  # Entries left out tie with kept ones that equal the identity.
-        is_tied = found[name.removeprefix("arg")] == (-jnp.inf if name == "argmax" else jnp.inf)
-        found[name] = jnp.where(is_tied, _first_kept(operands, len(places)), found[name])
+    options = ReduceOptions(places, checks.accumulator(arrays["x"].dtype))
+    if "where" in arrays and not {*names}.isdisjoint(reductions.INDICES):
+        found = function(operands, reductions.with_extremes(names), options)
+        found = reductions.among_kept(found, _first_kept(operands, len(places)))
+    else:
+        found = function(operands, names, options)
     return {n: jnp.expand_dims(found[n], axes) if keepdims else found[n] for n in names}
 
 
