@@ -110,7 +110,8 @@ struct TiledLoop {
       Acc values[kThreadRows][kThreadColumns];
       unrolled<kThreadRows>([&](int r) {
         unrolled<kThreadColumns>([&](int c) {
-          values[r][c] = kDifferences ? nearness<ScalarMath<Acc>>(Acc(sums[r][c])) : sums[r][c];
+          values[r][c] =
+              kDifferences ? in_turn(nearness<ScalarMath<Acc>>(in_turn(sums[r][c]))) : sums[r][c];
         });
       });
       epilogue.add(values, tile * kColumns);
@@ -120,6 +121,17 @@ struct TiledLoop {
 
  private:
   static constexpr bool kDifferences = std::is_same_v<Layout, gpu::DifferenceInstruction<T>>;
+
+  // Or a whole tile's comparisons are made first, and overflow the scalar registers.
+  JAX_OPS_DEVICE static Acc in_turn(Acc value) {
+    if constexpr (sizeof(Acc) == 4) {
+      auto bits = bit_cast<uint32_t>(value);
+      gpu::vendor::obscure(bits);
+      return bit_cast<Acc>(bits);
+    } else {
+      return value;
+    }
+  }
 
   // The packs that one thread copies of kCount rows. Past K come zeros. Past the last row it
   // repeats, and the epilogue drops what that gives.
