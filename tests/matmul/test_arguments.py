@@ -61,3 +61,19 @@ def test_an_index_is_never_of_an_entry_left_out(op, identity, axis):
     assert indices(exclude_diagonal=True) == [1, 0, 0]
     assert indices(where=where, exclude_diagonal=True) == [1, 2, 1]
     assert indices(where=np.zeros(3, bool)) == [0, 0, 0]
+
+
+@pytest.mark.parametrize("module", [jax_ops, jax_ops.reference], ids=["kernel", "reference"])
+@pytest.mark.parametrize(("op", "identity"), [("max", -np.inf), ("min", np.inf), ("abs_max", 0)])
+def test_the_first_kept_entry_takes_the_gradient_where_all_equal_the_identity(module, op, identity):
+    zeros, bias = np.zeros((4, 4), np.float32), np.full((4, 4), identity, np.float32)
+    where = np.arange(4)[None] >= np.array([[0], [1], [3], [3]])
+
+    def total(bias, b):
+        options = {"bias": bias, "where": where, "exclude_diagonal": True}
+        return module.matmul_reduce(zeros, b, op, **options).sum()
+
+    expected = [[0, 1, 0, 0], [0, 0, 1, 0], [0, 0, 0, 1], [0, 0, 0, 0]]
+    mesh = jax.sharding.Mesh(jax.devices()[:2], "x")
+    for b in (zeros, jax.device_put(zeros, jax.NamedSharding(mesh, jax.P(None, "x")))):
+        assert jax.jit(jax.grad(total))(bias, b).tolist() == expected

@@ -219,3 +219,18 @@ def test_an_index_is_never_of_an_entry_left_out(op, identity):
     x = np.float32([[5, identity, identity]] * 3)
     where = np.array([[False, True, True], [False, False, False], [True, True, False]])
     assert jax_ops.reduce(x, op, 1, where=where).tolist() == [1, 0, 0]
+
+
+@pytest.mark.parametrize("module", [jax_ops, jax_ops.reference], ids=["kernel", "reference"])
+@pytest.mark.parametrize(("op", "identity"), [("max", -np.inf), ("min", np.inf), ("abs_max", 0)])
+def test_the_first_kept_entry_takes_the_gradient_where_all_equal_the_identity(module, op, identity):
+    x = np.full((3, 2, 4), identity, np.float32)
+    where = np.arange(8).reshape(1, 2, 4) >= np.array([1, 6, 8]).reshape(3, 1, 1)
+    expected = np.zeros((3, 8))
+    expected[0, 1] = expected[1, 6] = 1
+    gradient = jax.jit(jax.grad(lambda x, w: module.reduce(x, op, (1, 2), where=w).sum()))
+    np.testing.assert_array_equal(gradient(x, where).reshape(3, 8), expected)
+    if jax.device_count() > 1:
+        mesh = jax.sharding.Mesh(jax.devices()[:2], "x")
+        sharded = jax.device_put((x, where), jax.NamedSharding(mesh, jax.P(None, None, "x")))
+        np.testing.assert_array_equal(gradient(*sharded).reshape(3, 8), expected)

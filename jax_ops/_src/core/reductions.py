@@ -4,6 +4,7 @@ A kernel leaves *fields* (cc/core/row_reducer.h) for each part of a row. The sam
 the parts of one device's blocks and those of several devices, in a fixed order.
 """
 
+import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -38,6 +39,8 @@ FIELDS = {
 PUBLIC = tuple(FIELDS)[:12]
 INDEX_OF = {"max": "argmax", "min": "argmin", "abs_max": "abs_argmax"}
 INDICES = tuple(INDEX_OF.values())
+NO_INDEX = 2**31 - 1
+_IDENTITY = {"max": -math.inf, "min": math.inf, "abs_max": 0}
 # Plain JAX works these out again for higher derivatives, so nothing flows back through them.
 ONLY_SAVED = ("count", "level", "exponentials")
 _SAVED = {
@@ -84,17 +87,19 @@ def fields_of(names: Iterable[str]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(field for name in names for field in FIELDS[name]))
 
 
-def with_extremes(names: Iterable[str]) -> tuple[str, ...]:
-    """The results that `among_kept` needs."""
-    return tuple(dict.fromkeys(n for name in names for n in (name, name.removeprefix("arg"))))
+def first_kept(mask: jax.Array, axis: int) -> jax.Array:
+    """`NO_INDEX` where the mask keeps nothing."""
+    places = jax.lax.broadcasted_iota(jnp.int32, mask.shape, axis % mask.ndim)
+    return jnp.where(mask, places, NO_INDEX).min(axis)
 
 
-def among_kept(found: Arrays, first_kept: jax.Array) -> Arrays:
-    """Entries left out tie with kept ones that equal the identity, and must not win the index."""
-    return found | {
-        f"arg{name}": jnp.where(found[name] == identity, first_kept, found[f"arg{name}"])
-        for name, identity in [("max", -jnp.inf), ("min", jnp.inf)]
-        if f"arg{name}" in found
+def among_kept(parts: Arrays, first: jax.Array) -> Arrays:
+    """Kernels put the identity in place of what is left out, where it ties with kept entries that
+    equal it. The first of those must win."""
+    return parts | {
+        index: jnp.where(parts[name] == _IDENTITY[name], first, parts[index])
+        for name, index in INDEX_OF.items()
+        if index in parts
     }
 
 
@@ -118,8 +123,12 @@ def reduce(x: jax.Array, name: str, axis: int, mask: jax.Array | None) -> jax.Ar
         flipped = reduce(-x, name.replace("min", "max"), axis, mask)
         return -flipped if name == "min" else flipped
     if name in ("max", "argmax", "abs_max", "abs_argmax"):
-        keys = jnp.abs(kept(x, 0)) if name.startswith("abs") else kept(x, -jnp.inf)
+        least = _IDENTITY[name.replace("arg", "")]
+        keys = jnp.abs(kept(x, least)) if name.startswith("abs") else kept(x, least)
         first = _first_largest(keys, axis)
+        if mask is not None:
+            tied = first_kept(jnp.broadcast_to(mask, x.shape), axis) % NO_INDEX
+            first = jnp.where((keys == least).all(axis), tied, first)
         places = jax.lax.broadcasted_iota(jnp.int32, x.shape, axis % x.ndim)
         is_first = places == jnp.expand_dims(first, axis)
         return first if name in INDICES else jnp.where(is_first, keys, 0).sum(axis)
@@ -174,7 +183,7 @@ def finish(parts: Arrays, name: str) -> jax.Array:
     if name in INDICES:
         extremes = parts[FIELDS[name][0]]
         is_best = (extremes == finish(parts, FIELDS[name][0])[..., None, :]) | jnp.isnan(extremes)
-        return jnp.where(is_best, parts[name], 2**31 - 1).min(-2)
+        return jnp.where(is_best, parts[name], NO_INDEX).min(-2) % NO_INDEX
     match name:
         case "max" | "abs_max" | "min":
             # Not every back end's maximum keeps a NaN.

@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_ops._src.core import checks, reductions, twin
+from jax_ops._src.core import checks, packed, reductions, twin
 from jax_ops._src.core.checks import DType
 from jax_ops._src.core.operation import Operation, Options
 from jax_ops._src.core.signature import Arrays, Shape
 from jax_ops._src.core.unary import UNARY
 from jax_ops._src.matmul import normalized, primitives
-from jax_ops._src.matmul.reference import ProductOptions, places
+from jax_ops._src.matmul.reference import ProductOptions
 
 _INTEGERS = (jnp.dtype("int8"), jnp.dtype("int4"))
 _RENAMED = {"norm_weight": "weight", "norm_bias": "offset"}
@@ -184,7 +184,7 @@ def _run(
 
     def canonical(name: str, array: jax.Array) -> jax.Array:
         if name in ("a", "b"):
-            is_packed, array = array.dtype == jnp.int4, array.astype(dtype)
+            is_packed, array = packed.is_packed(array.dtype), array.astype(dtype)
             if is_packed:  # A GPU's product can be wrong if XLA fuses this conversion into it.
                 array = jax.lax.optimization_barrier(array)
         elif name != "where":
@@ -196,23 +196,4 @@ def _run(
         return jnp.expand_dims(array, tuple(range(missing)))
 
     operands = {_RENAMED.get(n, n): canonical(n, a) for n, a in operands.items()}
-    is_masked = "where" in operands or options.exclude_diagonal
-    if not is_masked or {*results}.isdisjoint(("argmax", "argmin")):
-        return function(operands, results, own_options)
-    found = function(operands, reductions.with_extremes(results), own_options)
-    return reductions.among_kept(found, _first_kept(operands, options))
-
-
-def _first_kept(operands: Arrays, options: ProductOptions) -> jax.Array:
-    """From the mask as it is, without spreading it over the product."""
-    rank = operands["a"].ndim
-    kept = jnp.moveaxis(operands.get("where", jnp.ones((1,) * rank, bool)), options.axis, -1)
-    kept = jnp.broadcast_to(kept, (*kept.shape[:-1], options.size_of(options.reduced, operands)))
-    first = jax.lax.argmax(kept, rank - 1, jnp.int32)
-    if not options.exclude_diagonal:
-        return first
-    second = jax.lax.argmax(
-        kept & (places(kept.shape, -1) != first[..., None]), rank - 1, jnp.int32
-    )
-    own = places((1,) * (rank - 2) + (options.size_of(options.kept, operands),), -1)
-    return jnp.where(first == own, second, first)
+    return function(operands, results, own_options)

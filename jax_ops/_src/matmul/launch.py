@@ -2,6 +2,9 @@
 
 from collections.abc import Collection, Iterable, Mapping
 
+import jax
+import jax.numpy as jnp
+
 from jax_ops._src.core import reductions
 from jax_ops._src.core.checks import DType
 from jax_ops._src.core.partitioning import Shard
@@ -49,10 +52,27 @@ def reduce(
     for name in reductions.INDICES:
         if name in parts:
             parts[name] += corner[options.reduced]
+    is_masked = "where" in operands or options.exclude_diagonal
+    if is_masked and not parts.keys().isdisjoint(reductions.INDICES):
+        parts = reductions.among_kept(parts, _first_kept(operands, options, corner)[..., None, :])
     parts = {
         name: shard.gather(options.reduced, part, part.ndim - 2) for name, part in parts.items()
     }
     return values | {name: reductions.finish(parts, name) for name in names}
+
+
+def _first_kept(operands: Arrays, options: ProductOptions, corner: Corner) -> jax.Array:
+    """From the mask as it is, without spreading it over the product."""
+    rank, start = operands["a"].ndim, corner[options.reduced]
+    mask = jnp.moveaxis(operands.get("where", jnp.ones((1,) * rank, bool)), options.axis, -1)
+    mask = jnp.broadcast_to(mask, (*mask.shape[:-1], options.size_of(options.reduced, operands)))
+    first = reductions.first_kept(mask, -1)
+    if options.exclude_diagonal:
+        others = mask & (reference.places(mask.shape, -1) != first[..., None])
+        rows = (1,) * (rank - 2) + (options.size_of(options.kept, operands),)
+        diagonal = reference.places(rows, -1, corner[options.kept] - start)
+        first = jnp.where(first == diagonal, reductions.first_kept(others, -1), first)
+    return jnp.where(first == reductions.NO_INDEX, first, first + start)
 
 
 def on_one_device(

@@ -125,20 +125,8 @@ def _reduce(
     last = range(-len(places), 0)
     operands = {name: jnp.moveaxis(array, places, last) for name, array in arrays.items()}
     options = ReduceOptions(places, checks.accumulator(arrays["x"].dtype))
-    if "where" in arrays and not {*names}.isdisjoint(reductions.INDICES):
-        found = function(operands, reductions.with_extremes(names), options)
-        found = reductions.among_kept(found, _first_kept(operands, len(places)))
-    else:
-        found = function(operands, names, options)
+    found = function(operands, names, options)
     return {n: jnp.expand_dims(found[n], axes) if keepdims else found[n] for n in names}
-
-
-def _first_kept(operands: Arrays, rank: int) -> jax.Array:
-    """Over the last `rank` axes."""
-    kept, reduced = operands["where"], operands["x"].shape[-rank:]
-    kept = jnp.broadcast_to(kept, (*kept.shape[:-rank], *reduced))
-    kept = kept.reshape(*kept.shape[:-rank], math.prod(reduced))
-    return jax.lax.argmax(kept, kept.ndim - 1, jnp.int32)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3), inline=True)

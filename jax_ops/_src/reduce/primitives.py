@@ -48,6 +48,15 @@ def _flat_index(
     return index
 
 
+def _first_kept(operands: Arrays, options: ReduceOptions, shard: Shard) -> jax.Array:
+    """For each result, without spreading the mask over the rows that share it."""
+    shape, rank = jnp.broadcast_shapes(*(a.shape for a in operands.values())), len(options.axes)
+    mask, sizes = operands["where"], shape[-rank:]
+    places = [jax.lax.broadcasted_iota(jnp.int32, mask.shape, mask.ndim + a) for a in options.axes]
+    kept = jnp.where(mask, _flat_index(places, sizes, options, shard), reductions.NO_INDEX)
+    return jnp.broadcast_to(kept.min(options.axes), shape[:-rank])
+
+
 def _forward(
     operands: Arrays, results: Mapping[str, Shaped], options: ReduceOptions, shard: Shard
 ) -> Arrays:
@@ -59,7 +68,9 @@ def _forward(
     run = _longest_run(shape, axes)
     reduction = Reduction(stored, run, shard.platform)
     is_alone = {*axes} <= {*run} and shard.assignment.keys().isdisjoint(options.labels)
-    if is_alone and reduction.parts == 1:
+    fields = reductions.fields_of(results)
+    has_ties = "where" in operands and not {*fields}.isdisjoint(reductions.INDICES)
+    if is_alone and reduction.parts == 1 and not has_ties:
         return {n: a.reshape(results[n].shape) for n, a in reduction.finished(results).items()}
 
     def as_parts(name: str, field: jax.Array) -> jax.Array:
@@ -74,13 +85,13 @@ def _forward(
             ]
             field = _flat_index(places, [shape[axis] for axis in axes], options, shard)
         field = jnp.moveaxis(field, axes, range(len(axes)))
-        field = field.reshape(math.prod(field.shape[: len(axes)]), -1)
-        for label in options.labels:
-            field = shard.gather(label, field, 0)
-        return field
+        return field.reshape(math.prod(field.shape[: len(axes)]), -1)
 
-    fields = reduction.fields(reductions.fields_of(results))
-    parts = {name: as_parts(name, field) for name, field in fields.items()}
+    parts = {name: as_parts(name, field) for name, field in reduction.fields(fields).items()}
+    if has_ties:
+        parts = reductions.among_kept(parts, _first_kept(operands, options, shard).reshape(1, -1))
+    for label in options.labels:
+        parts = {name: shard.gather(label, field, 0) for name, field in parts.items()}
     return {
         name: reductions.finish(parts, name).reshape(like.shape) for name, like in results.items()
     }
