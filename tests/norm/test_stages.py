@@ -228,13 +228,13 @@ def check_dropout(shape, dtype, stream=None):
     ones = np.ones(shape, F32)
     kept = wide(jax_ops.reference.add_rms_norm(ones, 0 * ones, **options)[1] != 0) / 0.7
 
-    def step(d_y, *arrays):
+    def step(*arrays):  # d_y is compiled in, and so has no padding for a kernel to read.
         (y, total), pullback = jax.vjp(
             lambda x, r, c: jax_ops.add_layer_norm(x, r, x_bias=c, **options), *arrays
         )
         return y, total, pullback((d_y, jnp.zeros_like(total)))
 
-    y, total, gradients = run_with(BOTH, step, d_y, x, residual.astype(stream or dtype), x[0])
+    y, total, gradients = run_with(BOTH, step, x, residual.astype(stream or dtype), x[0])
     tolerance = TOLERANCE[dtype]
     assert_near(total, (wide(x) + wide(x[:1])) * kept + wide(residual), tolerance, axis=-1)
     z, d_total = exact_norm(wide(total), -1, True, wide(d_y))

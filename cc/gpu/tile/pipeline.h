@@ -34,6 +34,7 @@ template <class Tile>
 struct Step {
   Row<Tile> row;
   int stage, number;
+  bool is_last;
 };
 
 template <class Tile, class T>
@@ -89,7 +90,13 @@ class Input {
       });
     };
     if (!row.cuts_a_pack()) return copy([&](int pack) { return row.has(pack) ? Tile::kPack : 0; });
-    copy([&](int pack) { return vendor::bit_width(row.mask(pack)); });
+    if (!step.is_last && from.view.row_stride != 0)
+      return copy([&](int pack) { return vendor::bit_width(row.mask(pack)); });
+    // The array may end within a pack, and memory checkers take even a short copy to read all of
+    // it.
+    JAX_OPS_ROLLED
+    for (int pack = 0; pack < Tile::kPacks; ++pack)
+      P::load(from.address(pack), row.mask(pack)).store(place(pack));
   }
 
   Window<Tile, T> window_;
@@ -140,8 +147,9 @@ class Walk {
   template <class... Inputs>
   JAX_OPS_DEVICE void fetch(int step, int stage, Inputs&... inputs) const {
     if (step < team_.layout().steps) {
+      const Step<Tile> next{team_.row(step), stage, step, !team_.row(step + 1).elements};
       const auto fetch_one = [&](auto& input) {
-        if (input) input.fetch(Step<Tile>{team_.row(step), stage}), input.advance();
+        if (input) input.fetch(next), input.advance();
       };
       (fetch_one(inputs), ...);
     }

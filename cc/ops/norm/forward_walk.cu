@@ -33,10 +33,7 @@ void forward_walk(const JAX_OPS_IN_PLACE Forward norm, const TeamLayout layout,
   const auto x_bias = Variant::kIsGeneral ? team.load_parameter(norm.x_bias, 0) : PerPack<Tile>{};
   auto y_out = team.template window<Narrow>(norm.y);
   auto total_out = team.template window<Wide>(norm.total);
-  // The general kernel has no scalar registers to spare, so its stages find their places anew. They
-  // do so as if outside a cluster, or they would open its mailboxes again.
-  TeamLayout unclustered = layout;
-  unclustered.is_clustered = false;
+  // The general kernel has no scalar registers to spare, so its stages find their places anew.
   const Forward& constants = Variant::kIsGeneral ? seldom_read(vendor::first_argument(norm)) : norm;
   auto mean_out = team.scalars(norm.mean), inv_std_out = team.scalars(norm.inv_std);
   auto partials = team.template partials<Moments<Acc>>(split);
@@ -56,8 +53,7 @@ void forward_walk(const JAX_OPS_IN_PLACE Forward norm, const TeamLayout layout,
         auto biased = Variant::kIsGeneral ? xs[pack].widen() + x_bias[pack] : xs[pack].widen();
         if (const Dropout& dropout = vendor::first_argument(norm).dropout;
             Variant::kIsGeneral && dropout) {
-          const Team<Tile> anew(seldom_read(vendor::first_argument(norm)).space, unclustered,
-                                norm.x);
+          const Place<Tile> anew(seldom_read(vendor::first_argument(norm)).space, layout, norm.x);
           const Seed seed =
               at_step(anew.template scalars<Seed>(seldom_read(dropout.seeds)), step.number)
                   .load(row);
@@ -90,7 +86,7 @@ void forward_walk(const JAX_OPS_IN_PLACE Forward norm, const TeamLayout layout,
       if (!vendor::first_argument(norm).quantized) continue;
       const Forward& call = seldom_read(vendor::first_argument(norm));
       const Quantized& quantized = call.quantized;
-      const Team<Tile> anew(call.space, unclustered, call.x);
+      const Place<Tile> anew(call.space, layout, call.x);
       const auto smoothed =
           PerPack<Tile>::generate(y) * anew.load_parameter(quantized.smooth, !quantized.smooth);
       const auto magnitudes =
