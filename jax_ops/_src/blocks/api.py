@@ -26,12 +26,17 @@ Offsets = ArrayLike | Sequence[Any]
 class BlockPtr:
     """A window, or many, on an array. `block_ptr` makes one.
 
-    It is an immutable pytree, so it can be the carry of a loop, where stores update in place.
+    It is an immutable pytree, so it can be the carry of a loop, where stores update in place. The
+    array, the blocks and `fill` all have gradients.
+
+    Attributes:
+      array: the whole array, with what was stored or added.
+      offsets: `(..., rank)`: where each window starts, which may be outside the array.
+      block_shape: the extents of a window.
     """
 
     array: jax.Array
     offsets: jax.Array
-    """`(..., rank)`: where each window starts, which may be outside the array."""
     _view: View = dataclasses.field(metadata={"static": True})
     _is_plain: bool = dataclasses.field(metadata={"static": True})
 
@@ -40,7 +45,10 @@ class BlockPtr:
         return self._view.block_shape
 
     def advance(self, deltas: Offsets) -> "BlockPtr":
-        """Moves the windows. An offset that reaches a limit of its dtype stays there, outside."""
+        """Gives a pointer whose windows are moved by `deltas`, which broadcast against `offsets`.
+
+        An offset that reaches a limit of its dtype stays there, outside the array.
+        """
         deltas = self._checked("deltas", deltas)
         try:
             jnp.broadcast_shapes(deltas.shape, self.offsets.shape)
@@ -52,10 +60,11 @@ class BlockPtr:
         return dataclasses.replace(self, offsets=arithmetic.add(self.offsets, deltas))
 
     def move_to(self, offsets: Offsets) -> "BlockPtr":
+        """Gives a pointer whose windows start at `offsets`, given as for `block_ptr`."""
         return dataclasses.replace(self, offsets=self._checked("offsets", offsets))
 
     def load(self, fill: ArrayLike = 0) -> jax.Array:
-        """`(..., *block_shape)`, with `fill` wherever a window is outside the array."""
+        """Gives `(..., *block_shape)`, with `fill` wherever a window is outside the array."""
         is_zero = isinstance(fill, int) and fill == 0
         given = (
             {}
@@ -69,8 +78,10 @@ class BlockPtr:
         return self._run(primitives.load, given)
 
     def store(self, blocks: ArrayLike) -> "BlockPtr":
-        """Writes `blocks`, which broadcast against what `load` gives. What falls outside the array
-        is dropped, and where windows overlap the last one wins."""
+        """Gives a pointer whose `array` has `blocks`, which broadcast against what `load` gives.
+
+        What falls outside the array is dropped, and where windows overlap the last one wins.
+        """
         if self._view.overlaps():
             raise ValueError(
                 f"shape {self._view.shape} with strides {self._view.strides} overlaps itself, so a "
@@ -79,7 +90,10 @@ class BlockPtr:
         return dataclasses.replace(self, array=self._run(primitives.store, self._blocks(blocks)))
 
     def add(self, blocks: ArrayLike) -> "BlockPtr":
-        """Like `store`, but sums: in a fixed order, and for 16-bit floats in float32."""
+        """Like `store`, but sums: in a fixed order, and 16-bit floats in float32.
+
+        For that, the CPU widens the whole array when there are several windows.
+        """
         return dataclasses.replace(self, array=self._run(primitives.add, self._blocks(blocks)))
 
     def __repr__(self) -> str:
@@ -166,12 +180,16 @@ def block_ptr(
     Unlike `lax.dynamic_slice`, it never shifts a window to fit.
 
     Args:
-      array: of any dtype and rank.
-      block_shape: known while tracing.
+      array: numbers or booleans, of any rank.
+      block_shape: one extent for each axis, known while tracing.
       offsets: integers, which may be traced, negative or past the end: one for all the axes, one
         for each, or an array `(..., rank)` of many windows.
-      shape: to see the flattened array another way.
-      strides: of that view, in elements. It may overlap itself, but then takes no `store`.
+      shape: of another view of the flattened array.
+      strides: of that view, in elements. One that overlaps itself takes `load` and `add`, but no
+        `store`.
+
+    Returns:
+      A `BlockPtr`.
 
     Example:
       >>> ptr = jax_ops.block_ptr(jnp.arange(1, 5), 3, -1)

@@ -23,12 +23,12 @@ def permute(
 ) -> jax.Array:
     """`scale * unary(x)` with its axes in another order, at the speed of a copy for any rank.
 
-    With no option it moves any dtype bit for bit.
-
     Args:
-      order: a spec such as "nchw->nhwc", or axes as for `jnp.transpose`.
-
-    The other arguments are those of `elementwise`.
+      x: of any dtype. With no option it is moved bit for bit, random keys included.
+      order: a spec such as `"nchw->nhwc"`, or axes as for `jnp.transpose`.
+      scale: like one of `elementwise`'s `scales`.
+      unary: one name, as for `elementwise`.
+      dtype: of the result, as for `elementwise`.
 
     Example:
       >>> jax_ops.permute(jnp.zeros((8, 3, 32, 16)), "nchw->nhwc").shape
@@ -55,20 +55,30 @@ def elementwise(
     """`q(p(α·f(A), β·g(B)), γ·h(C))` in one pass, with each operand read in its own layout.
 
     Args:
-      spec: as for `einsum`, such as "cba,cab,abc->abc". A mode that an operand lacks, or has with
-        extent 1, broadcasts. Nothing is summed, so the result has every mode.
+      spec: as for `einsum`, with `->` and perhaps `...`, such as `"cba,cab,abc->abc"`. A mode that
+        an operand lacks, or has with extent 1, broadcasts. Nothing is summed, so the result has
+        every mode, and no mode repeats within an operand.
       operands: one to three arrays, of any dtypes.
       scales: `(α, β, γ)`, or one for all. They may be traced, and have gradients. A scale of 0
         makes its term 0 even where the operand is NaN.
-      unary: the names of `(f, g, h)`, or one for all, such as "relu", "exp" or "conj".
-      combine: the names of `(p, q)`, or one for both: "add", "mul", "max" or "min".
-      dtype: of the result. Otherwise it is the operands' promoted one.
+      unary: the names of `(f, g, h)`, or one for all, from: identity, sqrt, relu, conj, reciprocal,
+        sigmoid, tanh, exp, log, abs, neg, sin, cos, tan, sinh, cosh, asin, acos, atan, asinh,
+        acosh, atanh, ceil, floor, square, gelu (the tanh form), silu and softplus.
+      combine: the names of `(p, q)`, or one for both: `"add"`, `"mul"`, `"max"` or `"min"`.
+      dtype: of the result; by default the operands' promoted one, or a float if a scale or function
+        needs it.
+
+    Notes:
+      Complex numbers take only `"identity"`, `"conj"` and `"neg"`, and `"add"` and `"mul"`.
 
     Example:
       >>> a = jnp.array([[1.0, 2.0], [3.0, 4.0]])
       >>> jax_ops.elementwise("ab,ba->ab", a, a, scales=0.5)
       Array([[1. , 2.5],
              [2.5, 4. ]], dtype=float32)
+      >>> images = jnp.ones((8, 3, 32, 16))
+      >>> jax_ops.elementwise("nchw,c->nhwc", images, jnp.ones(3), combine="mul").shape
+      (8, 32, 16, 3)
     """
     if not 1 <= len(operands) <= 3:
         raise ValueError(f"the call has {len(operands)} operands; pass one, two or three")

@@ -34,30 +34,33 @@ def linear_cross_entropy(
     low_memory: bool = False,
     return_stats: bool = False,
 ) -> Any:
-    """The softmax cross-entropy of `cap(scale * (x @ weight) + bias) / temperature`, without
-    storing those logits.
+    """The softmax cross-entropy of `cap(scale * (x @ weight) + bias) / temperature`.
+
+    The value stores none of those logits, and the gradient one chunk at a time.
 
     Args:
-      x: `(..., D)`.
-      weight: `(D, V)`.
-      labels: integers `(...)`. One outside the vocabulary gives NaN, unless its weight is 0.
-      reduction: "none", "sum", or "mean" for the sum over the summed weights of the tokens that
-        count. With none left the mean is 0.
-      bias: `(V,)`.
+      x: floats `(..., D)`.
+      weight: floats `(D, V)`.
+      labels: integers `(...)`. One outside the vocabulary gives NaN, unless it is ignored or its
+        weight is 0.
+      reduction: required: `"none"`, `"sum"` or `"mean"`. The mean divides by the summed weights of
+        the tokens that count, and is 0 if there are none.
+      bias: floats `(V,)`.
       transpose_weight: whether `weight` is `(V, D)`, as a tied embedding table is.
       ignore_index: the label of tokens that do not count. They add exactly 0 to the loss and to
-        every gradient, even if their `x` is NaN.
+        every gradient, even if their `x` is NaN. `None` ignores nothing.
       token_weights: broadcast against `labels`, and multiply each token's loss.
       label_smoothing: the share of each target that is spread evenly over the vocabulary.
       z_loss: adds `z_loss * logsumexp²` to each token's loss.
       scale: a number, which may be traced.
-      softcap: with `c`, `cap(z)` is `c * tanh(z / c)`. It may be traced.
+      softcap: a number `c` above 0, which may be traced. It makes `cap(z) = c * tanh(z / c)`.
       temperature: a number above 0, which may be traced.
-      vocab_size: columns from this on are padding, and take no part.
+      vocab_size: columns from this one on are padding, and take no part.
       compute_dtype: what both operands are rounded to for the products.
       precision: as for `jnp.matmul`.
       low_memory: whether the gradient takes a fourth product, rather than a float32 copy of the
-        weight and a gigabyte. Use it inside a differentiated `scan`.
+        weight and a gigabyte. Use it inside a differentiated `scan`, or every step keeps its own
+        float32 gradient of the weight.
       return_stats: whether to return `TokenStats` too.
 
     Returns:
@@ -67,6 +70,13 @@ def linear_cross_entropy(
       >>> x, weight = jnp.ones((2, 3)), jnp.zeros((3, 4))
       >>> jax_ops.linear_cross_entropy(x, weight, jnp.array([1, -100]), reduction="none").round(3)
       Array([1.386, 0.   ], dtype=float32)
+      >>> embedding, labels = jnp.eye(4), jnp.array([0, 3])
+      >>> loss, stats = jax_ops.linear_cross_entropy(
+      ...     embedding[:2], embedding, labels, reduction="mean", transpose_weight=True,
+      ...     z_loss=1e-4, return_stats=True,
+      ... )
+      >>> (stats.argmax == labels).mean()  # the accuracy
+      Array(0.5, dtype=float32)
     """
     optional = {"bias": bias, "token_weights": token_weights}
     if isinstance(labels, np.ndarray) and labels.dtype in (np.int64, np.uint64):

@@ -15,10 +15,16 @@ from jax_ops._src.loss.reference import LossOptions
 
 
 class TokenStats(NamedTuple):
-    """For each token. `log_prob` is that of its label.
+    """The loss's statistics for each token, with the labels' shape. The floats are differentiable.
 
-    An ignored token has a `log_prob` of 0. Its other statistics have no gradient, and mean
-    something only if its `x` is finite.
+    An ignored token has a `log_prob` of 0 and no gradient. Its other statistics mean something only
+    if its `x` is finite.
+
+    Attributes:
+      log_prob: the log-probability of the token's label.
+      logsumexp: of its logits.
+      entropy: of their softmax, in nats.
+      argmax: the index of its largest logit.
     """
 
     log_prob: jax.Array

@@ -29,26 +29,36 @@ def matmul_reduce(
 ) -> Any:
     """Reduces `E = activation(scale * (a @ b) + bias) + residual` without storing it.
 
+    `E` is `(..., M, N)`, and neither the value nor the gradient holds it.
+
     Args:
       a: `(..., M, K)`, of floats, int8 or int4. Integers are summed exactly in int32.
-      b: `(..., K, N)`. Batch axes broadcast as in `jnp.matmul`.
-      op: "sum", "mean", "sum_squares", "mean_squares", "prod", "max", "min", "abs_max", "argmax",
-        "argmin", "var" or "logsumexp"; or a tuple of them, from one pass.
+      b: `(..., K, N)`, likewise. Batch axes broadcast as in `jnp.matmul`.
+      op: a name that `reduce` takes, or a tuple of them, from one pass.
       axis: -1 to reduce each row of `E`, or -2 for each column.
-      scale: a number, which may be traced.
-      bias: floats that broadcast against `E`.
-      activation: the name of a unary function, such as "relu", "gelu" or "tanh".
-      residual: floats that broadcast against `E`.
-      where: booleans that broadcast against `E`. Entries that are False count for nothing.
-      exclude_diagonal: whether to leave out `E[i, i]`.
+      scale: one number, which may be traced and has a gradient.
+      bias: floats that broadcast against `E`, without being expanded.
+      activation: a name that `elementwise` takes for `unary`, such as `"relu"` or `"gelu"`.
+      residual: like `bias`.
+      where: booleans that broadcast against `E`, without being expanded. Entries that are False
+        count for nothing. A row with none left gives the identity, as in `reduce`.
+      exclude_diagonal: whether to leave out `E[i, i]`, as `where` would.
       transpose_a: whether `a` is `(..., K, M)`.
       transpose_b: whether `b` is `(..., N, K)`.
-      precision: as for `jnp.matmul`.
-      return_product: whether to return `E` too, in the operands' dtype.
+      precision: as for `jnp.matmul`, `jax.default_matmul_precision` included: NVIDIA GPUs multiply
+        float32 as TF32 unless it is `"highest"`.
+      return_product: whether to return `E` too, in the operands' dtype (float32 for integers). With
+        `where` or `exclude_diagonal` that takes two products, since the reduction overwrites what
+        it leaves out.
 
     Returns:
-      The result, in float32 (float64 for float64, int32 for indices), or a tuple of them; with
-      `return_product`, `(result, E)`. Among equal extremes, the first takes the whole gradient.
+      The result, or a tuple for a tuple of names; with `return_product`, `(result, E)`. Unlike
+      `jnp`'s, a result is float32 (float64 for float64, int32 for indices).
+
+    Notes:
+      - Unlike in `jnp`, the first among equal extremes takes the whole gradient of `"max"`, `"min"`
+        or `"abs_max"`. With a mask, that is the first kept entry among equals.
+      - M and N are below 2^31 - 1024.
 
     Example:
       >>> a, b = jnp.array([[1.0, 2.0]]), jnp.array([[1.0, 0.0, -1.0], [0.0, 3.0, 1.0]])
@@ -85,9 +95,12 @@ def matmul_softmax(
     transpose_b: bool = False,
     precision: jax.lax.PrecisionLike = None,
 ) -> jax.Array:
-    """The softmax of each row of `matmul_reduce`'s `E`, in the operands' dtype.
+    """The softmax of each row of `matmul_reduce`'s `E`.
 
-    The arguments are those of `matmul_reduce`. Entries that are left out are 0.
+    The arguments and limits are those of `matmul_reduce`.
+
+    Returns:
+      `(..., M, N)`, in the operands' dtype (float32 for integers). Entries that are left out are 0.
 
     Example:
       >>> jax_ops.matmul_softmax(jnp.ones((1, 2)), jnp.ones((2, 3)), exclude_diagonal=True)
@@ -119,10 +132,17 @@ def matmul_layer_norm(
     transpose_b: bool = False,
     precision: jax.lax.PrecisionLike = None,
 ) -> jax.Array:
-    """The layer norm of each row of `matmul_reduce`'s `E`, in the operands' dtype.
+    """The layer norm of each row of `matmul_reduce`'s `E`.
 
-    `norm_weight`, `norm_bias` and `epsilon` are `layer_norm`'s `weight`, `bias` and `epsilon`. The
-    other arguments are those of `matmul_reduce`.
+    The limits, and the arguments not listed here, are those of `matmul_reduce`. It takes no masks.
+
+    Args:
+      norm_weight: multiplies the normalized rows. It broadcasts against `E` without being expanded.
+      norm_bias: like `norm_weight`, and added after it.
+      epsilon: as for `layer_norm`.
+
+    Returns:
+      `(..., M, N)`, in the operands' dtype (float32 for integers).
 
     Example:
       >>> jax_ops.matmul_layer_norm(jnp.ones((1, 1)), jnp.array([[1.0, 5.0]])).round(3)

@@ -14,12 +14,17 @@ from jax_ops._src.norm.reference import NormOptions
 
 
 class Stats(NamedTuple):
-    """A norm's statistics, in the accumulator's dtype, with the normalized axes kept as size 1."""
+    """A norm's statistics, in the accumulator's dtype, with the normalized axes kept as size 1.
+
+    They are differentiable.
+
+    Attributes:
+      mean: `None` for RMS norms.
+      inv_std: `rsqrt(var(x) + epsilon)`; for RMS norms, `rsqrt(mean(x²) + epsilon)`.
+    """
 
     mean: jax.Array | None
-    """None for RMS norms."""
     inv_std: jax.Array
-    """`rsqrt(variance + epsilon)`; for RMS norms, `rsqrt(mean(x²) + epsilon)`."""
 
 
 def normalize(

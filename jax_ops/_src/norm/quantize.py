@@ -14,11 +14,17 @@ TYPES = tuple(map(jnp.dtype, ("int8", "float8_e4m3fn", "float8_e4m3fnuz", "float
 
 
 class Quantized(NamedTuple):
-    """`values * scale` is about `y * smooth`."""
+    """A norm's result in eight bits: `values * scale` is about `y * smooth`.
+
+    Attributes:
+      values: of `y`'s shape, in the type that `quantize` names.
+      scale: float32, one for each row, with the normalized axes kept as size 1: the row's largest
+        magnitude over the type's largest value. A row of zeros gets `FLT_MIN` (2^-126), so that the
+        reciprocal is finite.
+    """
 
     values: jax.Array
     scale: jax.Array
-    """float32, one for each row, with the normalized axes kept as size 1."""
 
 
 def checked_type(value: Any) -> DType:

@@ -27,17 +27,24 @@ def reduce(
 ) -> Any:
     """One reduction of `x`, or several from one read of it.
 
-    Two things differ from `jnp`. Results are float32 (float64 for float64, int32 for indices), and
-    among equal extremes the first takes the whole gradient.
-
     Args:
       x: float16, bfloat16, float32 or float64.
-      op: "sum", "mean", "sum_squares", "mean_squares", "prod", "max", "min", "abs_max", "argmax",
-        "argmin", "var" or "logsumexp"; or a tuple of them, which gives a tuple.
-      axis: an int, a tuple, or None for all. "argmax" and "argmin" take an int or None.
-      where: booleans that broadcast against `x`. With none left, a result is the reduction's
-        identity: -inf for "max", NaN for a mean, and index 0.
+      op: `"sum"`, `"mean"`, `"sum_squares"`, `"mean_squares"`, `"prod"`, `"max"`, `"min"`,
+        `"abs_max"`, `"argmax"`, `"argmin"`, `"var"` or `"logsumexp"`; or a tuple of them.
+      axis: an int, a tuple, or `None` for all. `"argmax"` and `"argmin"` take one axis or `None`.
+      where: booleans that broadcast against `x`. Entries that are False count for nothing. With
+        none left, a result is the reduction's identity: `-inf` for `"max"`, NaN for a mean, and
+        index 0.
       keepdims: whether the reduced axes stay, with size 1.
+
+    Returns:
+      The result, or a tuple for a tuple of names. Unlike `jnp`'s, it is float32 (float64 for
+      float64, int32 for indices).
+
+    Notes:
+      - Unlike in `jnp`, the first among equal extremes takes the whole gradient of `"max"`, `"min"`
+        or `"abs_max"`. With a mask, that is the first kept entry among equals.
+      - An index, or the gradient of an extreme, needs fewer than 2^31 reduced elements.
 
     Example:
       >>> jax_ops.reduce(jnp.array([[1.0, 5.0], [4.0, 2.0]]), ("mean", "argmax"), 1)
@@ -62,9 +69,16 @@ def reduce(
 
 
 def softmax(x: ArrayLike, axis: Axis = -1, *, where: ArrayLike | None = None) -> jax.Array:
-    """`jax.nn.softmax` in one pass, worked out in float32 and returned in `x`'s dtype.
+    """`jax.nn.softmax` in one pass.
 
-    Entries for which `where` is False count for nothing, and are 0.
+    Args:
+      x: float16, bfloat16, float32 or float64.
+      axis: an int, a tuple, or `None` for all.
+      where: booleans that broadcast against `x`. Entries that are False count for nothing, and are
+        0 in the result.
+
+    Returns:
+      An array of `x`'s dtype, worked out in float32 (float64 for float64).
 
     Example:
       >>> jax_ops.softmax(jnp.zeros(3), where=jnp.array([True, False, True]))
@@ -75,9 +89,9 @@ def softmax(x: ArrayLike, axis: Axis = -1, *, where: ArrayLike | None = None) ->
 
 
 def log_softmax(x: ArrayLike, axis: Axis = -1, *, where: ArrayLike | None = None) -> jax.Array:
-    """`jax.nn.log_softmax` in one pass, worked out in float32 and returned in `x`'s dtype.
+    """`jax.nn.log_softmax` in one pass.
 
-    Entries for which `where` is False count for nothing, and are -inf.
+    The arguments and dtypes are those of `softmax`. Entries that `where` leaves out are `-inf`.
 
     Example:
       >>> jax_ops.log_softmax(jnp.zeros(2)).round(3)

@@ -37,12 +37,22 @@ def matmul_top_k(
 ) -> tuple[jax.Array, jax.Array]:
     """`jax.lax.top_k` of each row of `matmul_reduce`'s `E`, without storing it.
 
-    With `largest=False` it gives the smallest. The other arguments are those of `matmul_reduce`.
+    The limits, and the arguments not listed here, are those of `matmul_reduce`.
+
+    Args:
+      k: from 0 to N. On a GPU the kernel takes up to 128, or up to N/16 if that is more, and at
+        most 4096. A larger `k` goes to XLA's sort, in chunks of rows.
+      largest: False gives the smallest.
 
     Returns:
-      `(values, indices)`, each `(..., M, k)`, best first. NaN comes before any number, and among
-      equals the lower index comes first. A place that the masks leave unfilled has index N and the
-      value -inf, or inf with `largest=False`.
+      `(values, indices)`, each `(..., M, k)`, best first, with the lower index first among equals.
+      Values are float32 (float64 for float64) and differentiable.
+
+    Notes:
+      - NaN ranks before any number, even with `largest=False`.
+      - A place that the masks leave unfilled has index N and the value `-inf`, or `inf` with
+        `largest=False`.
+      - Integer products are summed exactly but ranked in float32, so scores above 2^24 can tie.
 
     Example:
       >>> jax_ops.matmul_top_k(jnp.ones((1, 1)), jnp.array([[1.0, 7.0, 3.0, 7.0]]), 3)
@@ -75,18 +85,26 @@ def nearest_neighbors(
     """The `k` points nearest to each query, exactly, with no index and no matrix of distances.
 
     Args:
-      queries: `(..., M, D)`. Integers are converted to floats.
+      queries: `(..., M, D)`.
       points: `(..., N, D)`. Batch axes broadcast.
-      k: how many, from 0 to N.
-      metric: "euclidean", "sqeuclidean", or "cosine" for one minus the cosine of the angle.
+      k: how many, as for `matmul_top_k`.
+      metric: `"euclidean"`, `"sqeuclidean"`, or `"cosine"` for one minus the cosine of the angle.
       where: booleans `(..., N)`. Points that are False are left out.
       exclude_self: whether to leave out point `i` for query `i`.
 
     Returns:
-      `(distances, indices)`, each `(..., M, k)`, nearest first, and the lower index first among
-      equals. Distances are float32 (float64 for float64) and differentiable. A NaN distance, such
-      as a zero vector's cosine, ranks last. A place that nothing fills has distance
-      inf and index N.
+      `(distances, indices)`, each `(..., M, k)`, nearest first, with the lower index first among
+      equals. Distances are float32 (float64 for float64) and differentiable.
+
+    Notes:
+      - A NaN distance, such as a zero vector's cosine, ranks last.
+      - A place that the masks leave unfilled has index N and the distance `inf`.
+      - Squared distances must be within float32's range (float64's for float64). A distance that is
+        not finite has no gradient.
+      - Integer coordinates are converted to floats. Without `jax_enable_x64`, int32 ones raise
+        `TypeError` if they are traced or above 2^24 in magnitude, since float32 could round them.
+      - On a GPU, a large search in more than 16 dimensions rescans its doubtful queries in a
+        `while_loop`, whose condition makes the host wait for the device.
 
     Example:
       >>> points = jnp.array([[0.0, 0.0], [3.0, 4.0], [0.0, 1.0]])
