@@ -18,7 +18,7 @@ _XLA: dict[str, Callable[[Array, int], Array]] = {
 }
 
 
-def _reduction(op: str, shape: tuple[int, int], axis: int, dtype: str) -> Case:
+def reduction_case(op: str, shape: tuple[int, int], axis: int, dtype: str) -> Case:
     x = jax.ShapeDtypeStruct(shape, dtype)
     return Case(
         f"{op} {shape[0]}×{shape[1]} {dtype}, axis {axis}",
@@ -29,7 +29,7 @@ def _reduction(op: str, shape: tuple[int, int], axis: int, dtype: str) -> Case:
     )
 
 
-def _softmax(elements: int, width: int, dtype: str, gradient: bool = False) -> Case:
+def softmax_case(elements: int, width: int, dtype: str, gradient: bool = False) -> Case:
     def xla(x: Array) -> Array:
         return jax.nn.softmax(x.astype(jnp.float32)).astype(x.dtype)
 
@@ -49,12 +49,12 @@ def _softmax(elements: int, width: int, dtype: str, gradient: bool = False) -> C
 def cases(scale: Scale) -> Iterator[Case]:
     if scale.on_cpu:
         for axis in [1] if scale.quick else [1, 0]:
-            yield from (_reduction(op, (4096, 4096), axis, "float32") for op in _XLA)
-        yield from (_softmax(2**24, 4096, dtype) for dtype in ["float32", "bfloat16"])
+            yield from (reduction_case(op, (4096, 4096), axis, "float32") for op in _XLA)
+        yield from (softmax_case(2**24, 4096, dtype) for dtype in ["float32", "bfloat16"])
         return
     usual, narrow = (32768, 8192), (2**24, 17)
     shapes = [(usual, 1), ((1024, 262144), 1), (usual, 0), (narrow, 1), (narrow, 0)]
     for shape, axis in shapes[:1] if scale.quick else shapes:
-        yield from (_reduction(op, shape, axis, "bfloat16") for op in _XLA)
+        yield from (reduction_case(op, shape, axis, "bfloat16") for op in _XLA)
     for width in [4096] if scale.quick else [4096, 32768, 131072]:
-        yield from (_softmax(2**27, width, "bfloat16", gradient) for gradient in (False, True))
+        yield from (softmax_case(2**27, width, "bfloat16", gradient) for gradient in (False, True))

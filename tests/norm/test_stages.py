@@ -99,6 +99,9 @@ def test_each_path_down_the_columns(every_path, shape, dtype):
         ((4, 5, 6), (-1, 1), F32),
         ((4, 5, 6), (0, 2), F32),
         ((70, 40), 0, F16),
+        ((2, 5, 1400), 1, BF16),
+        ((2, 300, 44), 1, BF16),
+        ((1200, 40), 0, F32),
     ],
     ids=str,
 )
@@ -189,6 +192,21 @@ def test_quantized_widths(width, dtype):
     check_quantized((3, width), dtype, quantize.TYPES[width % 4])
 
 
+@pytest.mark.parametrize("width", [64, 2048, 40_000])
+def test_a_quantized_layer_norm_with_a_large_mean(width):
+    (x,), (weight, bias) = draw((5, width), dtype=F16, mean=50), draw(width, width)
+    (values, scale), stats = run_with(
+        ["norm"],
+        lambda *a: jax_ops.layer_norm(*a, quantize="int8", return_stats=True),
+        x,
+        weight,
+        bias,
+    )
+    y = exact_norm(wide(x), -1, True)[0] * weight + bias
+    assert (np.abs(wide(values) * wide(scale) - y) <= 0.51 * wide(scale)).all()
+    assert_near(stats.mean, wide(x).mean(-1, keepdims=True), 1e-6)
+
+
 def test_quantized_down_the_columns():
     check_quantized((3, 20, 6), F32, quantize.TYPES[0], axis=-2, kernels=())
 
@@ -246,7 +264,9 @@ def check_dropout(shape, dtype, stream=None):
 
 
 @pytest.mark.parametrize(
-    ("width", "dtype", "stream"), [(2048, BF16, None), (768, BF16, F32), (131, F32, None)], ids=str
+    ("width", "dtype", "stream"),
+    [(2048, BF16, None), (20_000, F16, None), (768, BF16, F32), (131, F32, None)],
+    ids=str,
 )
 def test_each_path_draws_the_references_mask(every_path, width, dtype, stream):
     check_dropout((11, width), dtype, stream)

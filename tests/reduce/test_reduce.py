@@ -85,6 +85,11 @@ def test_each_path(every_path, shape, axis):
     check(data(shape, BF16), axis, GROUPS)
 
 
+@pytest.mark.parametrize(("length", "dtype"), [(1, F32), (3, F16), (31, F32), (63, BF16)], ids=str)
+def test_short_rows(length, dtype):
+    check(data((301, length), dtype, 3), 1, GROUPS)
+
+
 @pytest.mark.parametrize("dtype", [F16, F32, F64], ids=str)
 @pytest.mark.parametrize("axis", [0, 1, 2, (0, 2), (-1, 1), None], ids=str)
 def test_any_axes(dtype, axis):

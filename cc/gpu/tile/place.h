@@ -30,7 +30,7 @@ class Place {
       start -= bytes / size_of(leader.dtype) % Tile::kPack;
     }
     column_ = start + thread_ * Tile::kPack;
-    const bool has_whole_row = !kSegments || layout.is_clustered;
+    const bool has_whole_row = !kSegments || layout.is_clustered || layout.segments.value == 1;
     count_ = static_cast<int>(
         has_whole_row ? space.width : min(start + columns, space.width) - max<int64_t>(start, 0));
 

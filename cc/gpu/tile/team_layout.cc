@@ -229,4 +229,25 @@ std::optional<TeamPlan> plan_sweep(const RowWork& work, const Device& device, in
   return lay_out(work, device, *cut, slots);
 }
 
+std::optional<TeamPlan> plan_hold(const RowWork& work, const Device& device) {
+  if (work.tile.edges != Edges::kWholePacks) return {};
+  // Small blocks, so that some of a multiprocessor's are always loading.
+  constexpr int64_t kBlockBytes = 32 << 10;
+  const int64_t all = row_packs(work), rows = work.groups * work.rows;
+  const int64_t pack_bytes = pack_elements(work) * work.staged_bytes;
+  int64_t parts = min<int64_t>(ceil_div(all * pack_bytes, kBlockBytes), kMaxClusterBlocks);
+  while (parts > 1 && !device.resident_clusters[parts]) --parts;
+  const int64_t share = ceil_div(all, parts);
+  if (share > kHeldPacks * device.max_walk_threads) return {};
+
+  const int64_t to_fill = ceil_div(512 * device.multiprocessors, rows * parts);
+  const int64_t wanted =
+      min(max(max(ceil_div(share, kHeldPacks), to_fill), int64_t{8}), ceil_div(share, 2));
+  const int64_t threads = min<int64_t>(ceil_power_of_two(wanted), device.max_walk_threads);
+  const Cut cut(work, device, round_up(ceil_div(share, threads), 2), parts, 1);
+  const bool fits = cut.shared_bytes <= device.shared_per_block && !cut.takes_two_passes();
+  if (!fits || rows * cut.segments * cut.threads > INT32_MAX - 2 * kSmallTeamsBlock) return {};
+  return lay_out(work, device, cut, work.rows);
+}
+
 }  // namespace jax_ops::gpu

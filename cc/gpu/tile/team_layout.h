@@ -117,6 +117,13 @@ TeamPlan plan_walk(const RowWork& work, const Device& device);
 // It takes rows of whole packs that one block can hold, in a tile that is not general.
 std::optional<TeamPlan> plan_sweep(const RowWork& work, const Device& device, int rows);
 
+constexpr int kHeldPacks = 8;
+
+// Teams that hold one row in shared memory, and end. A thread takes an even number of packs,
+// and if it can kHeldPacks, so that finding its place and meeting the others cost little. It takes
+// rows of whole packs that a block or a cluster has room for, in a tile that is not general.
+std::optional<TeamPlan> plan_hold(const RowWork& work, const Device& device);
+
 // A bound on a plan's segments, from the shape alone: no device's teams are narrower than this.
 inline int64_t max_segments(int64_t width) { return ceil_div(width + 7, 1024); }
 

@@ -71,7 +71,8 @@ struct Window : Cursor {
   }
 
   JAX_OPS_DEVICE bool is_aligned() const {
-    return kEdges != Edges::kUnaligned || reinterpret_cast<uintptr_t>(at) % alignof(Stored) == 0;
+    return kEdges != Edges::kUnaligned ||
+           reinterpret_cast<uintptr_t>(at) % min(Stored::kBytes, 16) == 0;
   }
 
   // Of a pack that is aligned and not cut. Missing elements load as 0, here and below.

@@ -59,8 +59,14 @@ class Columns {
     return bit_cast<Value>(parts);
   }
 
+  template <int>
   Acc parameter(const RowView& view, int row) const {
     return view ? *reinterpret_cast<const Acc*>(view.at(space_, group_, row)) : 0;
+  }
+
+  template <int>
+  Value load_input(const RowView& view, int row) const {
+    return load(view, row);
   }
 
   Value statistic(const RowView& view) const { return view ? load(view, 0) : Value{}; }
@@ -69,12 +75,14 @@ class Columns {
     if (view) store(view, 0, value);
   }
 
+  template <int>
   void store_across(const RowView& view, int row, Value value) const {
     if (!view) return;
     for (int lane = count_; lane < kCpuColumns; ++lane) value[lane] = 0;
     Vector<Acc> sum{};
     for (const auto& own : bit_cast<Parts>(value).of) sum += own;
-    reinterpret_cast<Acc*>(view.at(space_, group_, row))[part_] = sum_lanes<Acc, kLanes<Acc>>(sum);
+    reinterpret_cast<Acc*>(view.at(space_, group_, 0))[part_ * space_.rows + row] =
+        sum_lanes<Acc, kLanes<Acc>>(sum);
   }
 
   static Value inverse_sqrt(Value variance, Acc epsilon) {

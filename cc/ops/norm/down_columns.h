@@ -1,9 +1,10 @@
 // Norms over an axis that others follow, for any back end. The normalized axis is the row space's
 // rows, so statistics have one row, and parameters one column in the accumulator's type.
 //
-// `Columns` is a few neighbouring columns, which stay in cache between the passes. It has `Value`
-// for one row of them, `load`, `store`, `parameter`, `each(use)` and `sum<n>(terms)` over the rows,
-// `store_across` for a row's sum, `store_once`, `rounded` and `inverse_sqrt`.
+// `Columns` is a few neighbouring columns, which stay close between the passes. It has `Value` for
+// one row of them, `load`, `store`, `each(use)` and `sum<n>(terms)` over the rows, `store_once`,
+// `rounded` and `inverse_sqrt`. What it may hold has a number: `load_input<n>` for the arrays that
+// every pass reads, `parameter<n>`, and `store_across<n>` for a row's sum.
 #pragma once
 
 #include "core/reducers.h"
@@ -31,30 +32,38 @@ JAX_OPS_SHARED void forward_down(const Forward& norm, Columns& columns) {
     columns.store_once(norm.mean, mean), columns.store_once(norm.inv_std, inv_std);
     columns.each([&](int row) {
       const V total = total_at(row);
-      const Acc weight = columns.parameter(norm.weight, row) + norm.weight_base.as<Acc>();
+      const Acc weight =
+          columns.template parameter<0>(norm.weight, row) + norm.weight_base.as<Acc>();
       if (norm.total) columns.store(norm.total, row, total);
       if (norm.y)
-        columns.store(norm.y, row,
-                      (total - mean) * inv_std * weight + columns.parameter(norm.bias, row));
+        columns.store(
+            norm.y, row,
+            (total - mean) * inv_std * weight + columns.template parameter<1>(norm.bias, row));
     });
   };
-  if (!norm.residual) return normalize([&](int row) { return columns.load(norm.x, row); });
+  if (!norm.residual)
+    return normalize([&](int row) { return columns.template load_input<0>(norm.x, row); });
   normalize([&](int row) {
-    const V x = columns.load(norm.x, row) + columns.parameter(norm.x_bias, row);
-    return columns.rounded(x + columns.load(norm.residual, row), norm.total_dtype);
+    const V x = columns.template load_input<0>(norm.x, row) +
+                columns.template parameter<2>(norm.x_bias, row);
+    return columns.rounded(x + columns.template load_input<1>(norm.residual, row),
+                           norm.total_dtype);
   });
 }
 
-// The parameters' gradients are left in parts, side by side.
+// The parameters' gradients are left in parts: within a group, all the rows of one and then the
+// next.
 template <class Columns, class V = typename Columns::Value, class Acc = typename Columns::Acc>
 JAX_OPS_SHARED void backward_down(const Backward& norm, Columns& columns) {
   const V mean = columns.statistic(norm.mean), inv_std = columns.statistic(norm.inv_std);
-  const auto z_at = [&](int row) { return (columns.load(norm.total, row) - mean) * inv_std; };
+  const auto z_at = [&](int row) {
+    return (columns.template load_input<0>(norm.total, row) - mean) * inv_std;
+  };
   const auto weight_at = [&](int row) {
-    return columns.parameter(norm.weight, row) + norm.weight_base.as<Acc>();
+    return columns.template parameter<0>(norm.weight, row) + norm.weight_base.as<Acc>();
   };
   const auto sums = columns.template sum<2>([&](int row) {
-    const V g = columns.load(norm.d_y, row) * weight_at(row);
+    const V g = columns.template load_input<1>(norm.d_y, row) * weight_at(row);
     return Sums<V, 2>{g, g * z_at(row)};
   });
   const Acc inverse_count = norm.inverse_width.as<Acc>();
@@ -63,13 +72,14 @@ JAX_OPS_SHARED void backward_down(const Backward& norm, Columns& columns) {
   const V slope =
       (sums.of[1] + columns.statistic(norm.d_inv_std) * inv_std) * inv_std * inverse_count;
   columns.each([&](int row) {
-    const V z = z_at(row), d_y = columns.load(norm.d_y, row);
+    const V z = z_at(row), d_y = columns.template load_input<1>(norm.d_y, row);
     V d_x = d_y * inv_std * weight_at(row) - constant - z * slope;
     if (norm.d_total) d_x += columns.load(norm.d_total, row);
     if (norm.d_x) columns.store(norm.d_x, row, d_x);
     if (norm.d_residual) columns.store(norm.d_residual, row, d_x);
-    columns.store_across(norm.d_weight, row, d_y * z), columns.store_across(norm.d_bias, row, d_y);
-    columns.store_across(norm.d_x_bias, row, d_x);
+    columns.template store_across<0>(norm.d_weight, row, d_y * z);
+    columns.template store_across<1>(norm.d_bias, row, d_y);
+    columns.template store_across<2>(norm.d_x_bias, row, d_x);
   });
 }
 

@@ -1,8 +1,9 @@
-// The sweep of a norm that has dropout or a quantized result. It is apart, so that the plain
-// sweep keeps its registers.
+// The norms that have dropout or a quantized result. These stages cost so many instructions that
+// few can be spent on anything else, so a thread takes many packs of a row held in shared memory.
 #include "gpu/vendor/vendor.h"
 // The vendor header comes first.
 #include "gpu/tile/dispatch.h"
+#include "gpu/tile/held_row.h"
 #include "ops/norm/kernels.h"
 #include "ops/norm/moments.h"
 #include "ops/norm/stages.h"
@@ -11,66 +12,108 @@ namespace jax_ops::norm {
 
 using namespace gpu;
 
-template <class Variant>
-JAX_OPS_KERNEL(vendor::kMaxBlockThreads)
-void forward_staged(const JAX_OPS_IN_PLACE Forward norm, const TeamLayout layout) {
+template <class Variant, bool kQuantizes>
+JAX_OPS_KERNEL(vendor::kMaxWalkThreads)
+void forward_staged(const JAX_OPS_IN_PLACE Forward norm, const TeamLayout layout, const int packs) {
   using Tile = typename Variant::Tile;
   using Narrow = typename Variant::Narrow;
   using Wide = typename Variant::Wide;
-  Team<Tile, false> team(norm.space, layout, norm.x);
-  const Row<Tile> row = team.row(0);
-  const auto with_parameter = [&](const RowView& view, auto use) {
-    if (!view) return;
-    team.template parameter<Edges::kWholePacks>(view).visit([&](const auto& typed) {
-      unrolled<Tile::kPacks>([&](int pack) { use(pack, typed.load(row, pack).widen()); });
-    });
-  };
-
-  const auto xs = team.template window<Narrow>(norm.x).stream(row);
-  PerPack<Tile, typename Window<Tile, Wide>::Stored> total;
-  if constexpr (std::is_same_v<Narrow, Wide>) total = xs;
+  constexpr Row<Tile> kWhole{Row<Tile>::kWhole};
+  Team<Tile> team(norm.space, layout, norm.x);
+  HeldRow<Tile> row(team, norm.space.width, packs);
+  const auto total = row.template fetch<Wide>(norm.residual ? norm.residual : norm.x, 0);
   if (norm.residual) {
-    const auto residuals = team.template window<Wide>(norm.residual).stream(row);
+    const auto x = row.template fetch<Narrow>(norm.x, 0);
+    const Seed seed = team.template scalars<Seed>(norm.dropout.seeds).load(team.row(0));
     const auto total_out = team.template window<Wide>(norm.total);
     const auto x_bias = team.template parameter<Edges::kWholePacks>(norm.x_bias);
-    const Seed seed = team.template scalars<Seed>(norm.dropout.seeds).load(row);
-    unrolled<Tile::kPacks>([&](int pack) {
-      Values<Tile> x = xs[pack].widen();
-      if (x_bias) x_bias.visit([&](const auto& typed) { x += typed.load(row, pack).widen(); });
-      if (norm.dropout) x = dropped<Tile>(norm.dropout, seed, team.column(pack), x);
-      total[pack] = total_out.round(row.has(pack) ? x + residuals[pack].widen() : Values<Tile>{});
-      if (total_out) total_out.store(row, pack, total[pack]);
+    await_packs();
+    row.each([&](const Slot& slot) {
+      if (!slot.exists) return;
+      Values<Tile> own = x.load(slot).widen();
+      if (x_bias)
+        x_bias.visit([&](const auto& typed) { own += slot.in(typed).load(kWhole, 0).widen(); });
+      if (norm.dropout) own = dropped<Tile>(norm.dropout, seed, team.column(0) + slot.offset, own);
+      const auto sum = total_out.round(own + total.load(slot).widen());
+      sum.store(total.at(slot));
+      if (total_out) slot.in(total_out).store(kWhole, 0, sum);
     });
   }
+  await_packs();
 
+  const auto for_packs = [&](auto use) {
+    row.each([&](const Slot& slot) { use(0, slot.row<Tile>(), 0, total.load(slot).widen()); });
+  };
   const float inverse_width = norm.inverse_width.as<float>();
-  const auto moments = measure<Variant, 1>(team, row, &total, norm.center, inverse_width)[0];
+  const auto moments = measure<Variant, 1>(team, for_packs, norm.center, inverse_width)[0];
   const float inv_std =
       vendor::inverse_sqrt(moments.squares * inverse_width + norm.epsilon.as<float>());
-  if (norm.mean) team.scalars(norm.mean).store(row, moments.mean);
-  if (norm.inv_std) team.scalars(norm.inv_std).store(row, inv_std);
+  if (norm.mean) team.scalars(norm.mean).store(team.row(0), moments.mean);
+  if (norm.inv_std) team.scalars(norm.inv_std).store(team.row(0), inv_std);
 
-  auto y = PerPack<Tile>::generate(
-      [&](int pack) { return (total[pack].widen() - moments.mean) * inv_std; });
-  with_parameter(norm.weight, [&](int pack, Values<Tile> weight) {
-    y[pack] *= weight + norm.weight_base.as<float>();
-  });
-  with_parameter(norm.bias, [&](int pack, Values<Tile> bias) { y[pack] += bias; });
-  if (norm.y) {
-    const auto y_out = team.template window<Narrow>(norm.y);
-    unrolled<Tile::kPacks>([&](int pack) { y_out.store(row, pack, y[pack]); });
+  // Of several packs at once, so that their parameters' loads are in flight together.
+  const Forward& call = vendor::first_argument(norm);
+  constexpr int kAtOnce = kQuantizes ? kHeldPacks : 2;
+  const auto results_from = [&](int first) {
+    auto y = Fragment<Values<Tile>, kAtOnce>::generate([&](int i) {
+      const Slot slot = row.slot(first + i);
+      return (slot.exists ? total.load(slot) : decltype(total.load(slot)){}).widen();
+    });
+    const auto with = [&](const RowView& view, auto use) {
+      if (!view) return;
+      team.template parameter<Edges::kWholePacks>(view).visit([&](const auto& typed) {
+        unrolled<kAtOnce>([&](int i) {
+          const Slot slot = row.slot(first + i);
+          use(y[i], slot.in(typed).load(slot.row<Tile>(), 0).widen());
+        });
+      });
+    };
+    const float base = call.weight_base.as<float>() * inv_std;
+    if (call.center) unrolled<kAtOnce>([&](int i) { y[i] = y[i] - moments.mean; });
+    if (!call.weight) unrolled<kAtOnce>([&](int i) { y[i] = y[i] * inv_std; });
+    with(call.weight, [&](auto& own, const auto& weight) { own *= weight * inv_std + base; });
+    with(call.bias, [&](auto& own, const auto& bias) { own += bias; });
+    if (kQuantizes)
+      with(call.quantized.smooth, [&](auto& own, const auto& smooth) { own *= smooth; });
+    return y;
+  };
+
+  if constexpr (kQuantizes) {
+    const Quantized& quantized = call.quantized;
+    const auto y = results_from(0);
+    Largest largest{0};
+    unrolled<kAtOnce>([&](int i) {
+      const Largest own = magnitude(kWhole, {y[i]});
+      largest.merge({row.slot(i).exists ? own.value : 0});
+    });
+    const float scale = quantized.scale_for(team.merge(largest).value), inverse = 1 / scale;
+    team.scalars(quantized.scales).store(team.row(0), scale);
+    const auto values = team.template window<uint8_t>(quantized.values);
+    if (!values) return;
+    quantized.visit_format([&](auto format) {
+      unrolled<kAtOnce>([&](int i) {
+        const Slot slot = row.slot(i);
+        slot.in(values).store(slot.row<Tile>(), 0, codes<Tile>(format, y[i], inverse));
+      });
+    });
+  } else if (const auto y_out = team.template window<Narrow>(call.y)) {
+    JAX_OPS_ROLLED
+    for (int first = 0; first < packs; first += kAtOnce) {
+      const auto y = results_from(first);
+      unrolled<kAtOnce>([&](int i) {
+        const Slot slot = row.slot(first + i);
+        slot.in(y_out).store(slot.row<Tile>(), 0, y[i]);
+      });
+    }
   }
-  const Quantized& quantized = norm.quantized;
-  if (!quantized) return;
-  with_parameter(quantized.smooth, [&](int pack, Values<Tile> smooth) { y[pack] *= smooth; });
-  const float scale = quantized.scale_for(team.merge(magnitude(row, y)).value);
-  team.scalars(quantized.scales).store(row, scale);
-  store_quantized(quantized, team.template window<uint8_t>(quantized.values), row, y, scale);
 }
 
 void launch_staged(const Forward& norm, const TeamPlan& plan, Stream stream) {
-  visit_typed_tile<Edges::kWholePacks, kForwardPacks>(plan.tile, [&](auto variant) {
-    vendor::launch(forward_staged<decltype(variant)>, plan.launch, stream, norm, plan.layout);
+  static constexpr PackLimits kFirstPack{1, 1};
+  visit_typed_tile<Edges::kWholePacks, kFirstPack>(plan.tile, [&](auto variant) {
+    using Variant = decltype(variant);
+    vendor::launch(norm.quantized ? forward_staged<Variant, true> : forward_staged<Variant, false>,
+                   plan.launch, stream, norm, plan.layout, plan.tile.packs);
   });
 }
 

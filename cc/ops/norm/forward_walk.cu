@@ -100,9 +100,13 @@ void forward_walk(const JAX_OPS_IN_PLACE Forward norm, const TeamLayout layout,
       }
       const float scale = quantized.scale_for(largest.value);
       at_step(anew.template scalars<float>(quantized.scales), step.number).store(row, scale);
-      store_quantized(quantized,
-                      at_step(anew.template window<uint8_t>(quantized.values), step.number), row,
-                      smoothed, scale);
+      const auto values = at_step(anew.template window<uint8_t>(quantized.values), step.number);
+      if (!values) continue;
+      quantized.visit_format([&](auto format) {
+        unrolled<Tile::kPacks>([&](int pack) {
+          values.store(row, pack, codes<Tile>(format, smoothed[pack], 1 / scale));
+        });
+      });
     }
   }
 }

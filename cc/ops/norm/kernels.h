@@ -15,9 +15,8 @@ void launch_walk(const Forward& norm, const gpu::TeamPlan& plan, gpu::Stream str
 void launch(Backward norm, const gpu::TeamPlan& plan, gpu::Stream stream);
 
 inline void launch(const Forward& norm, const ForwardPlan& plan, gpu::Stream stream) {
-  (!plan.sweeps        ? launch_walk
-   : norm.has_stages() ? launch_staged
-                       : launch_sweep)(norm, plan.teams, stream);
+  constexpr decltype(&launch_walk) kLaunches[] = {launch_sweep, launch_staged, launch_walk};
+  kLaunches[plan.kernel](norm, plan.teams, stream);
 }
 
 void launch_down(const Forward& norm, gpu::Stream stream);

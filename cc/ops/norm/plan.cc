@@ -2,6 +2,7 @@
 
 #include <numeric>
 
+#include "core/buffer.h"
 #include "core/memo.h"
 
 namespace jax_ops::norm {
@@ -23,22 +24,29 @@ int64_t max_gpu_slots(int64_t groups, int64_t rows, int64_t width) {
 struct Problem {
   gpu::RowWork work;
   gpu::Device device;
-  int may_sweep, addends;  // Besides x: none, the residual, or `x_bias` too.
+  int is_regular;  // Whether the parameters' types and addresses suit the faster kernels.
+  int addends;     // Besides x: none, the residual, or `x_bias` too.
   int has_stages;
 };
 
-bool is_aligned(const RowView& parameter) {
-  return reinterpret_cast<uintptr_t>(parameter.data) % 16 == 0;
+bool is_aligned(const RowView& view) { return reinterpret_cast<uintptr_t>(view.data) % 16 == 0; }
+
+// A multiprocessor has room for several strips of about 8192 elements.
+int strip_columns(int64_t rows, int64_t columns) {
+  const int64_t wanted = clamp<int64_t>(ceil_power_of_two(8192 / rows + 1) / 2, 32, 1024);
+  return min(wanted, ceil_power_of_two(max<int64_t>(columns, kThreadColumns)));
 }
 
 ForwardPlan plan_forward(Problem problem) {
-  auto& [work, device, may_sweep, addends, has_stages] = problem;
-  if (may_sweep) {
-    if (const auto sweep = gpu::plan_sweep(work, device, sweep_rows(addends > 0 || has_stages)))
-      return {true, *sweep};
+  auto& [work, device, is_regular, addends, has_stages] = problem;
+  if (is_regular && has_stages) {
+    if (const auto held = gpu::plan_hold(work, device)) return {ForwardPlan::kStaged, *held};
+  } else if (is_regular) {
+    if (const auto sweep = gpu::plan_sweep(work, device, sweep_rows(addends > 0)))
+      return {ForwardPlan::kSweep, *sweep};
   }
   work.tile.generalize_if(addends == 2 || has_stages);
-  return {false, gpu::plan_walk(work, device)};
+  return {ForwardPlan::kWalk, gpu::plan_walk(work, device)};
 }
 
 }  // namespace
@@ -55,10 +63,10 @@ ForwardPlan plan(const Forward& norm, const gpu::Device& device) {
   const DType dtype = norm.parameter_dtype();
   const bool has_one_type = (dtype == norm.x.dtype || dtype == DType::kFloat32) &&
                             (!norm.bias || norm.bias.dtype == dtype);
-  const bool may_sweep = (has_one_type || norm.has_stages()) && is_aligned(norm.weight) &&
-                         is_aligned(norm.bias) && is_aligned(norm.x_bias) &&
-                         is_aligned(norm.quantized.smooth) && is_aligned(norm.quantized.values);
-  const Problem problem{work, device, may_sweep, norm.residual ? 1 + bool(norm.x_bias) : 0,
+  const bool is_regular = (has_one_type || norm.has_stages()) && is_aligned(norm.weight) &&
+                          is_aligned(norm.bias) && is_aligned(norm.x_bias) &&
+                          is_aligned(norm.quantized.smooth) && is_aligned(norm.quantized.values);
+  const Problem problem{work, device, is_regular, norm.residual ? 1 + bool(norm.x_bias) : 0,
                         norm.has_stages()};
   static auto& plans = *new Memo<Problem, ForwardPlan>;
   return plans.get(problem, [&] { return plan_forward(problem); });
@@ -82,15 +90,45 @@ gpu::TeamPlan plan(const Backward& norm, const gpu::Device& device) {
   return plans.get({work, device}, [&] { return gpu::plan_walk(work, device); });
 }
 
-// A strip of about 8192 elements stays in the first cache, beside those of the other blocks.
-int column_lanes(int64_t rows, int64_t columns) {
-  const int64_t wanted =
-      clamp<int64_t>(ceil_power_of_two(8192 / kThreadColumns / rows + 1) / 2, 8, 256);
-  return min(wanted, ceil_power_of_two(ceil_div(columns, kThreadColumns)));
+StripPlan plan_strips(const RowSpace& space, DType dtype, int inputs,
+                      std::initializer_list<RowView> arrays, const gpu::Device& device) {
+  const RowView& leader = *arrays.begin();
+  const int columns = strip_columns(space.rows, space.width), bytes = size_of(dtype);
+  const int64_t strips = ceil_div(space.width, columns);
+  require(space.groups * strips < INT32_MAX && space.rows < INT32_MAX - 8 * kMostStripThreads,
+          "too many columns for one launch");
+  const auto with = [&](StripPlan::Kernel kernel, int lanes, int64_t thread_rows) -> StripPlan {
+    const int span = max(lanes, device.lanes);
+    const int threads = clamp<int64_t>(lanes * ceil_power_of_two(ceil_div(space.rows, thread_rows)),
+                                       span, kMostStripThreads);
+    const int sums =
+        (threads > span) * threads / span * columns * 2 * size_of(accumulator_of(dtype));
+    return {kernel,
+            {Divisor::of(lanes), Divisor::of(strips), threads, sums},
+            {space.groups * strips, threads, sums}};
+  };
+
+  bool is_typed = space.width % kThreadColumns == 0 && space.group_rank <= 1 && bytes <= 4;
+  bool may_hold = space.width * bytes % 16 == 0 && space.width * bytes < INT32_MAX;
+  for (const RowView& view : arrays) {
+    is_typed &= !view || (view.dtype == dtype && is_aligned(view));
+    may_hold &= !view || view.group_strides[0] == leader.group_strides[0];
+  }
+  if (is_typed && may_hold) {
+    // Meeting the other threads costs about as much as a few rows do.
+    StripPlan held = with(StripPlan::kHeld, columns * bytes / 16, 16);
+    const int64_t parameters = held.launch.shared_bytes + inputs * space.rows * columns * bytes;
+    const int64_t shared_bytes = parameters + (1 + inputs) * space.rows * sizeof(float);
+    held.strips.parameters_offset = parameters;
+    held.launch.shared_bytes = shared_bytes;
+    if (shared_bytes <= min(device.shared_per_block, device.shared_per_multiprocessor / 2))
+      return held;
+  }
+  return with(is_typed ? StripPlan::kTyped : StripPlan::kGeneral, columns / kThreadColumns, 8);
 }
 
 int columns_per_part(bool gpu, int64_t rows, int64_t columns) {
-  return gpu ? min(column_lanes(rows, columns), kMostLanesToAPart) * kThreadColumns : kCpuColumns;
+  return gpu ? min(strip_columns(rows, columns), kMostColumnsToAPart) : kCpuColumns;
 }
 
 int64_t split_bytes(int64_t groups, int64_t rows, int64_t width, int64_t accumulator_bytes) {

@@ -15,7 +15,7 @@ inline constexpr gpu::PackLimits kBackwardPacks{2, 3};
 JAX_OPS_SHARED constexpr int sweep_rows(bool adds) { return adds ? 1 : 2; }
 
 struct ForwardPlan {
-  bool sweeps;
+  enum Kernel { kSweep, kStaged, kWalk } kernel;
   gpu::TeamPlan teams;
 };
 
@@ -23,10 +23,27 @@ struct ForwardPlan {
 ForwardPlan plan(const Forward& norm, const gpu::Device& device);
 gpu::TeamPlan plan(const Backward& norm, const gpu::Device& device);
 
-// Down the columns: what a thread or the CPU takes, how many threads lie across a block's strip,
-// and how many columns make one part of a parameter's gradient.
-constexpr int kThreadColumns = 4, kMostLanesToAPart = 32, kCpuColumns = 64;
-int column_lanes(int64_t rows, int64_t columns);
+// Down the columns, a block takes a strip of them, and a task of the CPU kCpuColumns.
+constexpr int kThreadColumns = 4;  // Unless it holds them; then 16 bytes.
+constexpr int kMostStripThreads = 256, kMostColumnsToAPart = 128, kCpuColumns = 64;
+
+struct Strips {
+  Divisor lanes, per_group;  // The threads across a strip, and the strips across a row.
+  int threads;
+  int held_offset, parameters_offset;  // In shared memory, if the inputs are held there.
+};
+
+struct StripPlan {
+  enum Kernel { kHeld, kTyped, kGeneral } kernel;
+  Strips strips;
+  gpu::LaunchShape launch;
+};
+
+// `inputs` of the arrays are read in every pass.
+StripPlan plan_strips(const RowSpace& space, DType dtype, int inputs,
+                      std::initializer_list<RowView> arrays, const gpu::Device& device);
+
+// How many columns make one part of a parameter's gradient.
 int columns_per_part(bool gpu, int64_t rows, int64_t columns);
 
 // The GPU's workspace starts with the partial results of rows that take two passes.

@@ -26,7 +26,7 @@ struct Quantized {
     return max(magnitude / largest, FLT_MIN);
   }
 
-  // Calls `visit` with a value of the format, which has `round_pair`.
+  // Calls `visit` with a value of the format, which has `round`.
   template <class Visitor>
   JAX_OPS_SHARED void visit_format(Visitor visit) const {
     kind == kInt8       ? visit(Int8{})
@@ -37,11 +37,11 @@ struct Quantized {
 
   struct Int8 {
     // The scale has brought it into range. Adding 1.5 * 2^23 rounds to nearest even.
-    JAX_OPS_SHARED static uint32_t round(float value) {
-      return value == value ? bit_cast<uint32_t>(value + 0x1.8p23f) & 0xff : 0;
+    JAX_OPS_SHARED static uint32_t round_number(float value) {
+      return bit_cast<uint32_t>(value + 0x1.8p23f) & 0xff;
     }
-    JAX_OPS_SHARED static uint32_t round_pair(float low, float high) {
-      return round(low) | round(high) << 8;
+    JAX_OPS_SHARED static uint32_t round(float value) {
+      return value == value ? round_number(value) : 0;
     }
   };
 };

@@ -35,40 +35,24 @@ JAX_OPS_DEVICE gpu::Largest magnitude(const gpu::Row<Tile>& row, const gpu::PerP
   return found;
 }
 
-template <class Tile>
-JAX_OPS_DEVICE void store_quantized(const Quantized& quantized,
-                                    const gpu::Window<Tile, uint8_t>& to, const gpu::Row<Tile>& row,
-                                    const gpu::PerPack<Tile>& values, float scale) {
-  using Bytes = std::conditional_t<Tile::kPack == 8, uint64_t,
-                                   std::conditional_t<Tile::kPack == 4, uint32_t, uint16_t>>;
-  if (!to) return;
-  const float inverse = 1 / scale;
-  gpu::Fragment<Bytes, Tile::kPacks> packs{};
-  quantized.visit_format([&](auto format) {
-    using Format = decltype(format);
-    gpu::unrolled<Tile::kElements / 2>([&](int pair) {
-      const int pack = 2 * pair / Tile::kPack, i = 2 * pair % Tile::kPack;
-      float low = static_cast<float>(values[pack][i]) * inverse,
-            high = static_cast<float>(values[pack][i + 1]) * inverse;
-      if constexpr (std::is_same_v<Format, Quantized::Int8>) {
-        packs[pack] |= Bytes(Format::round_pair(low, high)) << 8 * i;
-      } else {
-        packs[pack] |= Bytes(gpu::vendor::to_float8_pair<Format>(low, high)) << 8 * i;
-      }
-    });
-  });
-  gpu::unrolled<Tile::kPacks>([&](int pack) {
-    char* at = to.address(pack);
-    const bool is_aligned = Tile::kEdges == gpu::Edges::kWholePacks ||
-                            reinterpret_cast<uintptr_t>(at) % sizeof(Bytes) == 0;
-    if (is_aligned && row.is_whole(pack)) return void(*reinterpret_cast<Bytes*>(at) = packs[pack]);
-    if constexpr (Tile::kEdges != gpu::Edges::kWholePacks) {
-      JAX_OPS_ROLLED
-      for (int i = 0; i < Tile::kPack; ++i) {
-        if (row.mask(pack) >> i & 1) at[i] = static_cast<char>(packs[pack] >> 8 * i);
-      }
+// Of `values / scale`.
+template <class Tile, class Format>
+JAX_OPS_DEVICE auto codes(Format, const gpu::Values<Tile>& values, float inverse_scale) {
+  gpu::Pack<uint8_t, typename Tile::Acc, Tile::kPack> pack{};
+  gpu::unrolled<Tile::kPack / 2>([&](int pair) {
+    const float low = static_cast<float>(values[2 * pair]) * inverse_scale,
+                high = static_cast<float>(values[2 * pair + 1]) * inverse_scale;
+    uint32_t both;
+    if constexpr (std::is_same_v<Format, Quantized::Int8>) {
+      both = Format::round_number(low) | Format::round_number(high) << 8;
+    } else {
+      both = gpu::vendor::to_float8_pair<Format>(low, high);
     }
+    pack.words[pair / 2] |= both << 16 * (pair % 2);
   });
+  // Only a row whose scale is not finite has a NaN, and its other values are 0.
+  if (std::is_same_v<Format, Quantized::Int8> && !(inverse_scale > 0)) pack = {};
+  return pack;
 }
 
 }  // namespace jax_ops::norm

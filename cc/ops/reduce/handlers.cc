@@ -65,7 +65,7 @@ struct ReduceOp {
 
   static void run_gpu(const Reduction& reduction, gpu::Stream stream) {
     require(reinterpret_cast<uintptr_t>(reduction.x) % 16 == 0, "x is not aligned");
-    launch(reduction, stream);
+    (reduction.inner > 1 ? launch_down : launch_along)(reduction, stream);
   }
 };
 
@@ -102,7 +102,8 @@ struct SoftmaxOp {
   }
 
   static void run_gpu(const Softmax& softmax, gpu::Stream stream) {
-    launch(softmax, plan(softmax, gpu::current_device()), stream);
+    const auto [holds, teams] = plan(softmax, gpu::current_device());
+    (holds ? launch_held : launch_walk)(softmax, teams, stream);
   }
 };
 

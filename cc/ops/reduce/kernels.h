@@ -6,8 +6,10 @@
 
 namespace jax_ops::reduce {
 
-void launch(const Reduction& reduction, gpu::Stream stream);
-void launch(const Softmax& softmax, const SoftmaxPlan& plan, gpu::Stream stream);
+void launch_along(const Reduction& reduction, gpu::Stream stream);
+void launch_down(const Reduction& reduction, gpu::Stream stream);
+void launch_held(const Softmax& softmax, const gpu::TeamPlan& plan, gpu::Stream stream);
+void launch_walk(const Softmax& softmax, const gpu::TeamPlan& plan, gpu::Stream stream);
 
 // A task of the CPU has this many neighbouring columns, or short rows.
 constexpr int kCpuLanes = 1024;

@@ -25,8 +25,9 @@ int64_t parts(bool gpu, int64_t groups, int64_t length, int64_t inner) {
       gpu ? kColumnsAtOnce / groups : max(kCpuTasks * 256 / groups, int64_t{256});
   const int64_t wanted = min(columns / inner, length / (gpu ? 32 : 64));
   const int64_t count = max(wanted, ceil_div(length, kLongestColumn));
-  // Rows of whole packs, where that is still few parts.
-  const int64_t unit = gpu && length >= 256 ? 4 / std::gcd<int64_t>(inner, 4) : 1;
+  // Rows of whole cache lines, or of whole packs where that is still few parts.
+  const int64_t whole = count >= 1024 ? 64 : 4;
+  const int64_t unit = gpu && length >= 256 ? whole / std::gcd(inner, whole) : 1;
   return max(count / unit * unit, unit);
 }
 
@@ -35,7 +36,13 @@ RowsPlan plan_rows(const Reduction& reduction, const gpu::Device& device) {
   const bool is_long = length >= 64 && reduction.dtype != DType::kFloat64;
   // A lane should have two batches or more, since merging the lanes costs about as much as one.
   const int64_t lanes = ceil_power_of_two(length / (is_long ? 64 : 24) + 1) / 2;
-  return {static_cast<int>(clamp<int64_t>(lanes, is_long ? 2 : 1, device.lanes)), is_long};
+  // Rows that are a multiple of 32 bytes would meet in few banks of shared memory.
+  const int64_t row_bytes = length * size_of(reduction.dtype);
+  const bool is_short = length < 64 && row_bytes % 32 != 0;
+  const int64_t each =
+      clamp<int64_t>(192 / row_bytes, 1, ceil_div(reduction.space.groups, kWarps * 32));
+  return {static_cast<int>(clamp<int64_t>(lanes, is_long ? 2 : 1, device.lanes)), is_long,
+          static_cast<int>(is_short * each * kShortRowThreads)};
 }
 
 SoftmaxPlan plan(const Softmax& softmax, const gpu::Device& device) {
@@ -52,8 +59,8 @@ SoftmaxPlan plan(const Softmax& softmax, const gpu::Device& device) {
                                           kSoftmaxPacks);
   static auto& plans = *new Memo<Problem, SoftmaxPlan>;
   return plans.get({work, device, !softmax.d_y}, [&]() -> SoftmaxPlan {
-    const auto sweep = softmax.d_y ? std::nullopt : gpu::plan_sweep(work, device, 1);
-    return {sweep.has_value(), sweep ? *sweep : gpu::plan_walk(work, device)};
+    const auto held = softmax.d_y ? std::nullopt : gpu::plan_hold(work, device);
+    return {held.has_value(), held ? *held : gpu::plan_walk(work, device)};
   });
 }
 

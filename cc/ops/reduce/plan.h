@@ -13,14 +13,17 @@ int64_t parts(bool gpu, int64_t groups, int64_t length, int64_t inner);
 struct RowsPlan {
   int lanes;
   bool takes_many_packs;
+  int short_rows;  // In a block, if they are better taken a thread to a row.
 };
+
+constexpr int kShortRowThreads = 128;
 
 RowsPlan plan_rows(const Reduction& reduction, const gpu::Device& device);
 
 inline constexpr gpu::PackLimits kSoftmaxPacks{4, 4};
 
 struct SoftmaxPlan {
-  bool sweeps;
+  bool holds;
   gpu::TeamPlan teams;
 };
 

@@ -161,7 +161,9 @@ def _down_columns(
     def as_result(name: str, like: Shaped) -> jax.Array:
         array = values[name].reshape(types[name].shape)
         if name in _PARAMETER_GRADIENTS:
-            array = jnp.expand_dims(array.sum(-1), tuple(range(first, len(whole))))
+            # The kernels leave each part's rows together.
+            parts = array.reshape(*array.shape[:-2], -1, length)
+            array = jnp.expand_dims(parts.sum(-2), tuple(range(first, len(whole))))
             return sum_to(array, like.shape).astype(like.dtype)
         array = layout.with_row_last(
             array.reshape(*array.shape[:-1], *whole[first:]), options.trailing

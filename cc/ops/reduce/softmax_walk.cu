@@ -1,4 +1,4 @@
-// The softmax and its gradient, on the teams that the norms use.
+// The softmax of any call, and its gradient, on the walking teams that the norms use.
 #include "gpu/vendor/vendor.h"
 // The vendor header comes first.
 #include "gpu/tile/dispatch.h"
@@ -68,26 +68,6 @@ JAX_OPS_DEVICE void normalize(const Softmax& softmax, const Packs& packs, Row<Ti
   }
   if (softmax.where) replace_others(values, kept, softmax.is_log ? -Math::kInfinity : 0);
   store(values, whole.level, log_sum);
-}
-
-template <class Variant>
-JAX_OPS_KERNEL(vendor::kMaxBlockThreads)
-void softmax_sweep(const JAX_OPS_IN_PLACE Softmax softmax, const TeamLayout layout) {
-  using Tile = typename Variant::Tile;
-  using T = typename Variant::Wide;
-  Team<Tile, false> team(softmax.space, layout, softmax.x);
-  const Row<Tile> row = team.row(0);
-  const auto packs = team.template window<T>(softmax.x).stream(row);
-  normalize(
-      softmax, packs,
-      softmax.where ? kept_of(row, team.template window<uint8_t>(softmax.where)) : row,
-      [&](auto& state) { return state = team.merge(state), true; },
-      [&](const PerPack<Tile>& values, float level, float log_sum) {
-        if (softmax.level) team.scalars(softmax.level).store(row, level);
-        if (softmax.log_sum) team.scalars(softmax.log_sum).store(row, log_sum);
-        const auto y = team.template window<T>(softmax.y);
-        if (y) unrolled<Tile::kPacks>([&](int pack) { y.store(row, pack, values[pack]); });
-      });
 }
 
 template <class Variant>
@@ -174,17 +154,11 @@ void softmax_backward(const JAX_OPS_IN_PLACE Softmax softmax, const TeamLayout l
   }
 }
 
-void launch(const Softmax& softmax, const SoftmaxPlan& plan, Stream stream) {
-  const TeamPlan& teams = plan.teams;
+void launch_walk(const Softmax& softmax, const TeamPlan& teams, Stream stream) {
   visit_tile<kSoftmaxPacks>(teams.tile, [&](auto variant) {
     using Variant = decltype(variant);
     using Acc = typename Variant::Tile::Acc;
     if constexpr (std::is_same_v<typename Variant::Narrow, typename Variant::Wide>) {
-      if constexpr (Variant::Tile::kEdges == Edges::kWholePacks) {
-        if (plan.sweeps)
-          return vendor::launch(softmax_sweep<Variant>, teams.launch, stream, softmax,
-                                teams.layout);
-      }
       softmax.d_y ? launch_rows<Sums<Acc, 1>>(softmax_backward<Variant>, softmax, softmax, teams,
                                               softmax.workspace, stream)
                   : launch_rows<LogSumExp<ScalarMath<Acc>>>(softmax_walk<Variant>, softmax, softmax,
