@@ -200,3 +200,24 @@ def test_more_than_two_billion_elements():
         return ptr.store(2).add(3).advance(-1).load()
 
     assert run_with(ALL, call, np.int32([2**16, 2**15 - 2])).tolist() == [[0, 0, 0], [0, 5, 5]]
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.int64])
+def test_overlapping_loads_from_an_array_larger_than_the_cache(dtype):
+    """A GPU takes these in the order of the array."""
+    shape, block_shape = (2100, 2051), (60, 68)
+    array, offsets = (
+        np.arange(math.prod(shape), dtype=np.int32),
+        scattered(2300, shape, block_shape),
+    )
+    load = jax.jit(lambda a, at: jax_ops.block_ptr(a, block_shape, at).load(-1))
+    compiled = load.lower(array.reshape(shape), offsets.astype(dtype)).compile()
+    assert kernels_in(compiled) == ["block_load"]
+    padded = np.pad(array.reshape(shape), 70, constant_values=-1)
+    windows = np.lib.stride_tricks.sliding_window_view(padded, block_shape)
+    expected = windows[offsets[:, 0] + 70, offsets[:, 1] + 70]
+    assert_same_bits(compiled(array.reshape(shape), offsets.astype(dtype)), expected)
+
+
+def test_windows_of_a_million_elements():
+    check((1100, 1000), (1024, 1024), [[-3, 5], [90, -40]], "int8")

@@ -1,7 +1,7 @@
 // What the block pointers' kernels are given, on any back end. A batch is one more axis.
 #pragma once
 
-#include "core/dtype.h"
+#include "core/rows.h"
 
 namespace jax_ops::blocks {
 
@@ -16,8 +16,7 @@ struct Windows {
   int rank;
   Axis axes[kMaxRank];
   int64_t count, block_elements;
-  DType dtype;
-  char *array, *blocks;
+  RowView array, blocks;  // A window is a row of the blocks.
   const char* offsets;
   bool has_wide_offsets;
 

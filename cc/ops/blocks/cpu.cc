@@ -47,9 +47,9 @@ void each_run(const Windows& windows, int64_t window, const Box& box, Use use) {
 
 template <class T>
 void load_as(const Load& load, cpu::Pool& pool) {
-  const T *array = reinterpret_cast<const T*>(load.array),
+  const T *array = reinterpret_cast<const T*>(load.array.data),
           fill = load.fill ? *reinterpret_cast<const T*>(load.fill) : T{};
-  T* blocks = reinterpret_cast<T*>(load.blocks);
+  T* blocks = reinterpret_cast<T*>(load.blocks.data);
   const int64_t stride = load.axes[load.rank - 1].stride,
                 per_task = ceil_div(kTaskElements, load.block_elements);
   const Box view(load);
@@ -82,8 +82,8 @@ void update_as(const Update& update, cpu::Pool& pool, Change change) {
     box.begin[cut] = extent * slab / slabs, box.end[cut] = extent * (slab + 1) / slabs;
     for (int64_t window = 0; window < update.count; ++window) {
       each_run(update, window, box, [&](int64_t to, int64_t from, int64_t length) {
-        T* __restrict target = reinterpret_cast<T*>(update.array) + to;
-        const T* __restrict source = reinterpret_cast<const T*>(update.blocks) + from;
+        T* __restrict target = reinterpret_cast<T*>(update.array.data) + to;
+        const T* __restrict source = reinterpret_cast<const T*>(update.blocks.data) + from;
         for (int64_t i = 0; stride == 1 && i < length; ++i) change(target[i], source[i]);
         for (int64_t i = 0; stride != 1 && i < length; ++i) change(target[i * stride], source[i]);
       });
@@ -94,25 +94,27 @@ void update_as(const Update& update, cpu::Pool& pool, Change change) {
 }  // namespace
 
 void run(const Load& load, cpu::Pool& pool) {
-  cpu::prefer_huge_pages(load.blocks, load.count * load.block_elements * size_of(load.dtype));
-  visit_bits(size_of(load.dtype), [&](auto bits) { load_as<decltype(bits)>(load, pool); });
+  cpu::prefer_huge_pages(load.blocks.data,
+                         load.count * load.block_elements * size_of(load.array.dtype));
+  visit_bits(size_of(load.array.dtype), [&](auto bits) { load_as<decltype(bits)>(load, pool); });
 }
 
 void run(const Update& update, cpu::Pool& pool) {
   if (update.starts_at_zero) {
-    const int64_t bytes = update.axes[0].extent * update.axes[0].stride * size_of(update.dtype),
+    const int64_t bytes =
+                      update.axes[0].extent * update.axes[0].stride * size_of(update.array.dtype),
                   piece = 2 << 20;
-    cpu::prefer_huge_pages(update.array, bytes);
+    cpu::prefer_huge_pages(update.array.data, bytes);
     pool.for_each(ceil_div(bytes, piece), [&](int64_t i) {
-      std::memset(update.array + i * piece, 0, min(piece, bytes - i * piece));
+      std::memset(update.array.data + i * piece, 0, min(piece, bytes - i * piece));
     });
   }
   if (!update.adds) {
-    return visit_bits(size_of(update.dtype), [&](auto bits) {
+    return visit_bits(size_of(update.array.dtype), [&](auto bits) {
       update_as<decltype(bits)>(update, pool, [](auto& to, auto from) { to = from; });
     });
   }
-  visit_addend<true>(update.dtype, [&](auto element) {
+  visit_addend<true>(update.array.dtype, [&](auto element) {
     using T = decltype(element);
     if constexpr (std::is_same_v<T, Sum<T>>) {
       update_as<T>(update, pool, [](T& to, T from) { to = to + from; });

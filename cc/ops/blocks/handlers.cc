@@ -16,9 +16,8 @@ Windows decode_windows(const xla::Call& call, const Buffer& array, const Buffer&
                   {},
                   offsets.shape[0],
                   1,
-                  array.dtype,
-                  array.data,
-                  blocks.data,
+                  {array.data, array.dtype},
+                  {blocks.data, array.dtype},
                   offsets.data,
                   size_of(offsets.dtype) == 8};
   require(windows.rank <= kMaxRank && blocks.rank == 1 + windows.rank &&
@@ -29,6 +28,7 @@ Windows decode_windows(const xla::Call& call, const Buffer& array, const Buffer&
                           windows.block_elements};
     windows.block_elements *= blocks.shape[1 + axis];
   }
+  windows.blocks.row_stride = windows.block_elements * size_of(array.dtype);
   return windows;
 }
 

@@ -12,7 +12,7 @@
 
 namespace jax_ops::blocks {
 
-constexpr int kThreadBits = 8, kThreads = 1 << kThreadBits, kThreadElements = 8;
+constexpr int kThreadBits = 7, kThreads = 1 << kThreadBits, kThreadElements = 16;
 
 struct Tiling {
   struct Along {
