@@ -206,3 +206,12 @@ def test_many_tiles_to_a_block(dtype):
     spec = "cba,acb,bac->abc"
     check(spec, operands_for(spec, {"a": 201, "b": 250, "c": 300}, [dtype] * 3))
     check_moves(noise((4099, 6001), dtype), [(1, 0)])
+
+
+def test_three_layouts_whose_tiles_do_not_fill_their_bands():
+    spec = "cba,acb,bac->abc"
+    check(spec, operands_for(spec, {"a": 75, "b": 83, "c": 101}, [F16] * 3))
+
+
+def test_long_runs_that_are_cut_against_bank_conflicts():
+    check_moves(noise((9, 130, 229, 16), "float32"), [(1, 0, 3, 2)])

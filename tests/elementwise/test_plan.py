@@ -49,3 +49,7 @@ def test_random_permutations_waste_little():
         assert found["tiles"] * found["workers"] * found["steps"] < 1.15 * math.prod(extents)
         assert min(found["run_bytes"]) >= 64
         assert found["bank_conflicts"] <= 2
+
+
+def test_a_tile_that_conflicts_gives_way():
+    assert plan("abcd->badc", 4, a=27, b=1323, c=229, d=16)["bank_conflicts"] <= 2

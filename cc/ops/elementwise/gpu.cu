@@ -14,13 +14,12 @@ using namespace gpu;
 // Unrolled, the steps' offsets are operands of the instructions, rather than loads of their own.
 template <class T, class Make>
 JAX_OPS_DEVICE void store_each(const Elements& elements, Make make) {
-  constexpr int kCount = kStepsAtOnce / 2;
   JAX_OPS_UNROLL
-  for (int first = 0; first < kMaxSteps; first += kCount) {
+  for (int first = 0; first < kMaxSteps; first += kStepsAtOnce) {
     if (first >= elements.plan.steps) return;
-    T values[kCount];
-    unrolled<kCount>([&](int i) { values[i] = make(first + i); });
-    unrolled<kCount>([&](int i) { elements.at<T>(kResult, first + i) = values[i]; });
+    T values[kStepsAtOnce];
+    unrolled<kStepsAtOnce>([&](int i) { values[i] = make(first + i); });
+    unrolled<kStepsAtOnce>([&](int i) { elements.at<T>(kResult, first + i) = values[i]; });
   }
 }
 

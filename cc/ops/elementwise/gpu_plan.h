@@ -29,8 +29,8 @@ struct Image {
   Divisor lanes;   // How many threads share a run.
   uint32_t runs_at_once;
   int64_t last_safe_corner;  // Past it, a tile's last pack may reach beyond the array.
-  bool is_whole_packs;
-  uint32_t table, start;  // In shared memory: where each run is, and the image.
+  uint8_t unit;              // Every run starts and ends at a multiple of it, up to a pack.
+  uint32_t table, start;     // In shared memory: where each run is, and the image.
 };
 
 struct GpuPlan {

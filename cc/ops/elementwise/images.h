@@ -42,11 +42,9 @@ class ImageCopies {
 
   JAX_OPS_DEVICE void fetch(int64_t corner) const {
     const auto whole = [](char* shared, const char* global, int) {
-      gpu::vendor::has_async_copy()
-          ? gpu::vendor::copy_async<kPackBytes>(shared, global, kPackBytes)
-          : Bytes::load(global).store(shared);
+      gpu::copy_pack(shared, global);
     };
-    if (image_.is_whole_packs) return each_pack<false, 4>(corner, whole);
+    if (image_.unit == kPackBytes) return each_pack<false, 4>(corner, whole);
     const int end = image_.run_bytes;
     if (corner <= image_.last_safe_corner) {
       return each_pack<true, 4>(corner, [&](char* shared, const char* global, int first) {
@@ -54,8 +52,9 @@ class ImageCopies {
       });
     }
     each_pack<true, 1>(corner, [&](char* shared, const char* global, int first) {
-      first + kPackBytes <= end ? whole(shared, global, first)
-                                : copy_tail(shared, global, 0, end - first);
+      if (first + kPackBytes <= end) return whole(shared, global, first);
+      JAX_OPS_ROLLED
+      for (int byte = 0; first + byte < end; ++byte) shared[byte] = global[byte];
     });
   }
 
@@ -63,17 +62,15 @@ class ImageCopies {
     const auto whole = [](const char* shared, char* global, int) {
       Bytes::load(shared).store(global);
     };
-    if (image_.is_whole_packs) return each_pack<false, 4>(corner, whole);
+    if (image_.unit == kPackBytes) return each_pack<false, 4>(corner, whole);
     const int last = static_cast<int>(image_.run_bytes) - kPackBytes;
     each_pack<true, 4>(corner, [&](const char* shared, char* global, int first) {
       if (0 <= first && first <= last) whole(shared, global, first);
     });
-    each(image_.runs, [&](uint32_t number) {
-      const Run run = run_at<true>(origin(corner), data_ + corner, table()[number]);
-      const int end = run.skew + image_.run_bytes;
-      const int past_head = copy_head(run.global, run.shared, run.skew, end);
-      copy_tail(run.global, run.shared, max(past_head, end & -kPackBytes), end);
-    });
+    image_.unit == 1   ? store_edges<uint8_t>(corner)
+    : image_.unit == 2 ? store_edges<uint16_t>(corner)
+    : image_.unit == 4 ? store_edges<uint32_t>(corner)
+                       : store_edges<uint64_t>(corner);
   }
 
  private:
@@ -127,23 +124,17 @@ class ImageCopies {
     }
   }
 
-  template <class T>
-  JAX_OPS_DEVICE static void copy_if(bool wanted, char* to, const char* from, int& at, int end) {
-    if (!wanted || at + int{sizeof(T)} > end) return;
-    *reinterpret_cast<T*>(to + at) = *reinterpret_cast<const T*>(from + at);
-    at += sizeof(T);
-  }
-
-  // Rising sizes up to the next pack, and falling sizes from the last, keep every access aligned.
-  JAX_OPS_DEVICE static int copy_head(char* to, const char* from, int at, int end) {
-    copy_if<uint8_t>(at & 1, to, from, at, end), copy_if<uint16_t>(at & 2, to, from, at, end);
-    copy_if<uint32_t>(at & 4, to, from, at, end), copy_if<uint64_t>(at & 8, to, from, at, end);
-    return at;
-  }
-
-  JAX_OPS_DEVICE static void copy_tail(char* to, const char* from, int at, int end) {
-    copy_if<uint64_t>(true, to, from, at, end), copy_if<uint32_t>(true, to, from, at, end);
-    copy_if<uint16_t>(true, to, from, at, end), copy_if<uint8_t>(true, to, from, at, end);
+  // Neighbouring threads take a run's first and last pack, so each is one request to the cache.
+  template <class Unit>
+  JAX_OPS_DEVICE void store_edges(int64_t corner) const {
+    constexpr uint32_t kThreads = 2 * kPackBytes / sizeof(Unit);
+    each(image_.runs * kThreads, [&](uint32_t i) {
+      const Run run = run_at<true>(origin(corner), data_ + corner, table()[i / kThreads]);
+      const int byte = i % kThreads * sizeof(Unit), end = run.skew + image_.run_bytes;
+      const int at = byte < kPackBytes ? byte : (end & -kPackBytes) + byte - kPackBytes;
+      if (run.skew <= at && at < end && (byte >= kPackBytes || run.skew))
+        *reinterpret_cast<Unit*>(run.global + at) = *reinterpret_cast<const Unit*>(run.shared + at);
+    });
   }
 
   const Image& image_;

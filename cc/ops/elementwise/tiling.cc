@@ -65,27 +65,10 @@ class Search {
     double tiles = 1;
     for (int mode = 0; mode < modes_.rank; ++mode)
       tiles *= ceil_div(modes_.of[mode].extent, tile.extents[mode]);
-    for (int array = 0; array < modes_.arrays; ++array) tile.runs[array] = runs_of(tile, array);
+    for (int array = 0; array < modes_.arrays; ++array)
+      tile.runs[array] = runs_of(modes_, orders_[array], tile, array);
     const double cost = tiles * cost_(tile);
     if (cost < best_cost_) best_cost_ = cost, best_ = tile;
-  }
-
-  Runs runs_of(const Tile& tile, int array) const {
-    Runs runs{0, modes_.element_bytes[array], 1, 0};
-    int64_t offsets = 64;
-    bool is_in_run = true;
-    for (int mode : orders_[array]) {
-      const int64_t length = tile.extents[mode], extent = modes_.of[mode].extent;
-      const int64_t stride = modes_.of[mode].strides[array];
-      if (is_in_run) {
-        ++runs.modes, runs.bytes *= length, is_in_run = length == extent;
-        if (!is_in_run) offsets |= length * stride | extent * stride;
-      } else {
-        runs.count *= length, offsets |= stride;
-      }
-    }
-    runs.alignment = offsets & -offsets;
-    return runs;
   }
 
   const Modes& modes_;
@@ -97,6 +80,25 @@ class Search {
 };
 
 }  // namespace
+
+Runs runs_of(const Modes& modes, const std::vector<int>& order, const Tile& tile, int array,
+             int64_t enough) {
+  Runs runs{0, modes.element_bytes[array], 1, 0};
+  int64_t offsets = 64;
+  bool is_in_run = true;
+  for (int mode : order) {
+    const int64_t length = tile.extents[mode], extent = modes.of[mode].extent;
+    const int64_t stride = modes.of[mode].strides[array];
+    if (is_in_run) {
+      ++runs.modes, runs.bytes *= length, is_in_run = length == extent && runs.bytes < enough;
+      if (!is_in_run) offsets |= length * stride | extent * stride;
+    } else {
+      runs.count *= length, offsets |= stride;
+    }
+  }
+  runs.alignment = offsets & -offsets;
+  return runs;
+}
 
 Tile choose_tile(const Modes& modes, int most_elements,
                  const std::function<double(const Tile&)>& cost) {
