@@ -137,3 +137,8 @@ def test_random_problems(tokens, classes, width, dtype, reduction, flags):
 @pytest.mark.parametrize("options", [{}, {"low_memory": True, "transpose_weight": True}], ids=str)
 def test_a_real_vocabulary(options):
     check(*problem((2, 600), 50257, 768, BF16), **options)
+
+
+@pytest.mark.parametrize("label_smoothing", [0.0, 0.1])
+def test_one_chunk_in_the_room_of_the_float32_gradient(small_chunks, label_smoothing):
+    check(*problem((48,), 304, 24, BF16), label_smoothing=label_smoothing, transpose_weight=True)

@@ -197,7 +197,7 @@ def finish(parts: Arrays, name: str) -> jax.Array:
             return parts[name].prod(-2)
         case "level":
             return parts[name].max(-2)
-        case "exponentials":
+        case "exponentials" | "depths":
             return at_level(parts, name, finish(parts, "level"))
         case "logsumexp":
             return finish(parts, "level") + jnp.log(finish(parts, "exponentials"))

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import jax
 import jax.numpy as jnp
@@ -67,6 +67,8 @@ def _with_slopes(
     product, platform = options.product, vocabulary.shard.platform
     keeps_logits = gradients.needs_logits(whole, options.terms, platform)
     dtype = gradients.factor_dtype(product, platform)
+    # bfloat16 has float32's range, so no cotangent needs the gradient to be kept wider.
+    may_round_early = dtype == whole.operands["b"].dtype == jnp.bfloat16
 
     def compute(chunk: Chunk) -> Arrays:
         tokens, weights = reference.without_garbage(chunk.operands), chunk.operands["token_weights"]
@@ -103,12 +105,20 @@ def _with_slopes(
             name: jax.ShapeDtypeStruct(shape, jnp.int32 if name == "argmax" else product.wide)
             for name in names
         }
-        choose = functools.partial(
+        choose: Callable[[Chunk], chunks.Cut] = functools.partial(
             chunks.best_cut, sides="m", element_bytes=token_bytes, budget=budget
         )
-        found = chunks.over_cuts(
-            compute, whole._replace(results={**whole.results, **per_token}), choose, {}
-        )
+        types = {**whole.results, **per_token}
+        if may_round_early and "d_b" in types:
+            # One chunk needs no float32 sum of the weight's gradient, and may have its room.
+            room = math.prod(types["d_b"].shape) * product.wide.itemsize
+            if budget < math.prod(shape) * token_bytes <= room + KEEPING_BYTES * 13 // 16:
+                types["d_b"], choose = (
+                    jax.ShapeDtypeStruct(types["d_b"].shape, dtype),
+                    lambda _: None,
+                )
+        found = chunks.over_cuts(compute, whole._replace(results=types), choose, {})
+        found |= {name: found[name].astype(like.dtype) for name, like in whole.results.items()}
         if keeps_logits or not options.label_smoothing:
             return found
         uniform = whole.operands["token_weights"] * (-options.label_smoothing / vocabulary.size)

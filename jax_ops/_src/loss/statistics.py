@@ -131,7 +131,9 @@ def finish(
     """From the kernel's fields, the named statistics or more."""
     if "argmax" in parts:
         parts = parts | {"argmax": parts["argmax"] + vocabulary.first}
-    parts = {n: vocabulary.shard.gather("n", part, part.ndim - 2) for n, part in parts.items()}
+    if "n" in vocabulary.shard.assignment:  # Each device merges its own parts before they travel.
+        own_parts = {name: reductions.finish(parts, name)[..., None, :] for name in parts}
+        parts = {n: vocabulary.shard.gather("n", a, a.ndim - 2) for n, a in own_parts.items()}
     values = {"label_logit": label_logit}
     if "argmax" in parts:
         # The best of the others is worked out again as the label's was, so that equal columns tie.
