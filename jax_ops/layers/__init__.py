@@ -1,0 +1,1 @@
+"""Norm layers for `flax.nnx`, `flax.linen` and `equinox`. Each module imports only its own."""
