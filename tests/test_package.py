@@ -32,6 +32,13 @@ def test_importing_starts_no_back_end():
     assert result.stdout.strip() == jax_ops.__version__, result.stderr
 
 
+def test_importing_takes_no_optional_package():
+    optional = {"equinox", "flax", "huggingface_hub", "matplotlib", "safetensors", "tokenizers"}
+    result = python("import sys, jax_ops, jax_ops.layers, jax_ops.bench; print(*sys.modules)")
+    assert "jax_ops.models.gpt2" in result.stdout.split()
+    assert optional.isdisjoint(result.stdout.split())
+
+
 def test_a_checkout_without_its_kernels_says_what_to_do():
     result = python("import sys; sys.modules['_jax_ops'] = None; import jax_ops")
     assert "run `pip install .`" in result.stderr

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 
-from jax_ops.bench import blocks, elementwise, loss, matmul, norm, reduce, search
+from jax_ops.bench import blocks, elementwise, loss, matmul, model, norm, reduce, search
 from jax_ops.bench.case import Case, Scale
 
 FAMILIES: dict[str, Callable[[Scale], Iterable[Case]]] = {
@@ -13,4 +13,5 @@ FAMILIES: dict[str, Callable[[Scale], Iterable[Case]]] = {
     "search": search.cases,
     "elementwise": elementwise.cases,
     "blocks": blocks.cases,
+    "model": model.cases,
 }

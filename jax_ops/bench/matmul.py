@@ -47,7 +47,7 @@ def _case(
     )
 
 
-def _reduction(op: str, sizes: Sizes, dtype: str = "bfloat16") -> Case:
+def reduction_case(op: str, sizes: Sizes, dtype: str = "bfloat16") -> Case:
     def ours(a: Array, b: Array) -> Array:
         return jax_ops.matmul_reduce(a, b, op, transpose_b=True)
 
@@ -58,7 +58,7 @@ def _gradient(op: str, sizes: Sizes) -> Case:
     def of(function: Callable[..., Any]) -> Callable[..., Any]:
         return jax.grad(lambda a, b: function(a, b).sum(), (0, 1))
 
-    case = _reduction(op, sizes)
+    case = reduction_case(op, sizes)
     assert case.xla
     return Case(f"gradient of {case.name}", of(case.ours), of(case.xla), case.inputs)
 
@@ -132,17 +132,17 @@ def _stored(sizes: Sizes) -> Iterator[Case]:
 def cases(scale: Scale) -> Iterator[Case]:
     if scale.on_cpu:
         for dtype in ["float32"] if scale.quick else ["float32", "bfloat16"]:
-            yield from (_reduction(op, (2048, 32768, 128), dtype) for op in _XLA)
+            yield from (reduction_case(op, (2048, 32768, 128), dtype) for op in _XLA)
         return
     usual = m, n, k = 8192, 131072, 128
     for sizes in [usual] if scale.quick else [(m, n, 64), usual, (m, n, 768), (m, 32768, 4096)]:
         for op in _XLA:
-            yield dataclasses.replace(_reduction(op, sizes), peers=matmul_peers.for_case(op))
+            yield dataclasses.replace(reduction_case(op, sizes), peers=matmul_peers.for_case(op))
     if scale.quick:
         return
     yield from _variants(usual)
     for sizes in [(m, n, 100), (m, n, 104), (m, 50257, k), (1, 2**21, k), (64, 2**21, k)]:
-        yield _reduction("max", sizes)
-    yield from (_reduction("max", usual, dtype) for dtype in ["int8", "float32"])
+        yield reduction_case("max", sizes)
+    yield from (reduction_case("max", usual, dtype) for dtype in ["int8", "float32"])
     yield from (_gradient(op, usual) for op in ["max", "logsumexp"])
     yield from _stored((m, 32768, k))

@@ -1,0 +1,1 @@
+"""Whole models built on the operations, to use and to copy from."""
