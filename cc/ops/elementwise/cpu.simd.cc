@@ -9,6 +9,8 @@ namespace {
 
 using namespace cpu::JAX_OPS_ISA;
 
+constexpr int kRowsAhead = 16, kMostPrefetched = 512;
+
 template <class V, int kFirst, int... kLane>
 JAX_OPS_INLINE V interleave(V a, V b, std::integer_sequence<int, kLane...>) {
   return V{(kLane % 2 ? b : a)[kFirst + kLane / 2]...};
@@ -31,6 +33,31 @@ JAX_OPS_INLINE void transpose(V (&rows)[kSide]) {
   }
 }
 
+bool is_dense(const std::vector<int64_t>& rows, int64_t row_bytes) {
+  int64_t gaps = 0;
+  for (size_t row = 0; row < rows.size(); ++row) gaps |= rows[row] ^ row * row_bytes;
+  return gaps == 0;
+}
+
+// Between a few planes and their interleaving, as for an image's channels. The compiler finds the
+// shuffles.
+template <class T, int kPlanes, bool kFromPlanes>
+[[gnu::optimize("O3")]] void weave(const char* __restrict from, char* __restrict to,
+                                   const int64_t* planes, int count) {
+  int64_t starts[kPlanes];
+  for (int plane = 0; plane < kPlanes; ++plane) starts[plane] = planes[plane];
+#pragma GCC ivdep
+  for (int64_t i = 0; i < count; ++i) {
+    JAX_OPS_UNROLL
+    for (int plane = 0; plane < kPlanes; ++plane) {
+      const int64_t apart = starts[plane] + i * sizeof(T),
+                    woven = (i * kPlanes + plane) * sizeof(T);
+      *reinterpret_cast<T*>(to + (kFromPlanes ? woven : apart)) =
+          *reinterpret_cast<const T*>(from + (kFromPlanes ? apart : woven));
+    }
+  }
+}
+
 // By squares of 16 bytes a side, which every instruction set shuffles quickly. The last square of a
 // row or a column is moved back to fit.
 template <class T>
@@ -42,6 +69,8 @@ void turn_matrix(const Copy& copy, const char* from, char* to) {
     if (height >= kSide && width >= kSide) {
       for (int top = 0; top < height; top += kSide) {
         const int row = min(top, height - kSide);
+        for (int later = top + kRowsAhead; later < min(top + kRowsAhead + kSide, height); ++later)
+          prefetch(from + sources[later], min<int>(width * sizeof(T), kMostPrefetched));
         for (int left = 0; left < width; left += kSide) {
           const int column = min(left, width - kSide);
           Vector<T, kSide> square[kSide];
@@ -56,6 +85,14 @@ void turn_matrix(const Copy& copy, const char* from, char* to) {
       }
       return;
     }
+  }
+  if (height < kSide && is_dense(copy.target_rows, height * sizeof(T))) {
+    if (height == 2) return weave<T, 2, true>(from, to, sources, width);
+    if (height == 3) return weave<T, 3, true>(from, to, sources, width);
+  }
+  if (width < kSide && is_dense(copy.source_rows, width * sizeof(T))) {
+    if (width == 2) return weave<T, 2, false>(from, to, targets, height);
+    if (width == 3) return weave<T, 3, false>(from, to, targets, height);
   }
   const auto move = [&](int row, int column) {
     __builtin_memcpy(to + targets[column] + row * sizeof(T),
@@ -72,13 +109,23 @@ void turn_matrix(const Copy& copy, const char* from, char* to) {
 
 void run_copy(const Copy& copy, const char* from, char* to) {
   if (copy.source_rows.empty()) {
-    for (const auto& run : copy.matrices)
-      __builtin_memcpy(to + run.to, from + run.from, copy.run_bytes);
+    const auto& runs = copy.matrices;
+    for (size_t i = 0; i < runs.size(); ++i) {
+      const auto& later = runs[min(i + kRowsAhead, runs.size() - 1)];
+      const int64_t bytes = min<int64_t>(copy.run_bytes, kMostPrefetched);
+      prefetch(from + later.from, bytes), prefetch(to + later.to, bytes);
+      __builtin_memcpy(to + runs[i].to, from + runs[i].from, copy.run_bytes);
+    }
     return;
   }
   visit_bits(copy.element_bytes, [&](auto bits) {
-    for (const auto& matrix : copy.matrices)
+    for (const auto& matrix : copy.matrices) {
+      const auto& next = *min(&matrix + 1, &copy.matrices.back());
+      const int64_t bytes = min<int64_t>(copy.target_rows.size() * sizeof(bits), kMostPrefetched);
+      for (size_t row = 0; row < min<size_t>(copy.source_rows.size(), kRowsAhead); ++row)
+        prefetch(from + next.from + copy.source_rows[row], bytes);
       turn_matrix<decltype(bits)>(copy, from + matrix.from, to + matrix.to);
+    }
   });
 }
 

@@ -27,7 +27,7 @@ class Reducing {
   using V = Vector<Acc>;
   using Index = typename Math::Index;
   using State = RowReducer<Math>;
-  static constexpr int kWidth = kLanes<Acc>, kBatch = 8;
+  static constexpr int kWidth = kLanes<Acc>, kBatch = 8, kAheadBytes = 4096;
 
  public:
   explicit Reducing(const Reduction& call) : call_(call), bytes_(size_of(call.dtype)) {
@@ -42,7 +42,15 @@ class Reducing {
     const char* where = call_.where ? call_.where.at(call_.space, group, first) : nullptr;
     const int64_t mask_stride = call_.where.row_stride;
     State state = State::identity();
-    for (int64_t at = 0; at < length; at += kBatch * kWidth) {
+    int64_t at = 0;
+    visit_float<sizeof(Acc)>(call_.dtype, [&](auto element) {
+      for (; only_sums() && at + kBatch * kWidth <= length; at += kBatch * kWidth) {
+        prefetch(x + at * sizeof(element) + kAheadBytes, kBatch * kWidth * sizeof(element));
+        add_to_sum(state, element, x + at * sizeof(element), kWidth * sizeof(element));
+      }
+    });
+    for (; at < length; at += kBatch * kWidth) {
+      prefetch(x + at * bytes_ + kAheadBytes, kBatch * kWidth * sizeof(Acc));
       add(
           state, x + at * bytes_, bytes_, kWidth * bytes_, length - at >= kBatch * kWidth,
           first + at, kWidth,
@@ -90,7 +98,17 @@ class Reducing {
     State states[kCpuLanes / kWidth];
     for (int own = 0; own < count; own += kWidth) states[own / kWidth] = State::identity();
     for (int64_t row = 0; row * pitch + column < size; row += kBatch) {
-      for (int own = 0; own < count; own += kWidth) {
+      int own = 0;
+      if (only_sums() && (row + kBatch - 1) * pitch + column + count <= size) {
+        const char* x = call_.x + (group * size + row * pitch + column) * bytes_;
+        own = count - count % kWidth;
+        visit_float<sizeof(Acc)>(call_.dtype, [&](auto element) {
+          for (int i = 0; i < own / kWidth; ++i)
+            add_to_sum(states[i], element, x + i * kWidth * sizeof(element),
+                       pitch * sizeof(element));
+        });
+      }
+      for (; own < count; own += kWidth) {
         const int64_t at = row * pitch + column + own;
         const auto existing = [&](int i) {
           return clamp<int64_t>(size - at - i * pitch, 0, min(count - own, kWidth));
@@ -105,6 +123,8 @@ class Reducing {
           }
           return kept;
         };
+        for (int i = 0; own * bytes_ % kLineBytes == 0 && i < kBatch; ++i)
+          prefetch(call_.x + (group * size + at + (kBatch + i) * pitch) * bytes_, 1);
         add(states[own / kWidth], call_.x + (group * size + at) * bytes_, bytes_, pitch * bytes_,
             existing(kBatch - 1) == kWidth, row, 1, existing, mask);
       }
@@ -114,6 +134,20 @@ class Reducing {
   }
 
  private:
+  static constexpr uint32_t kSums = bit(kSum) | bit(kCount);
+
+  // A plain sum is so little work that it has loops of its own, with no choices in them.
+  bool only_sums() const { return !(call_.wanted & ~kSums) && !call_.where; }
+
+  template <class T>
+  static void add_to_sum(State& state, T, const char* x, int64_t stride) {
+    V values[kBatch];
+    JAX_OPS_UNROLL
+    for (int i = 0; i < kBatch; ++i)
+      values[i] = load_lanes<T, Acc>(x + i * stride, sizeof(T), kWidth);
+    state.add(kSums, values, Math::splat(kBatch), [](int) { return 0; }, [](V) {});
+  }
+
   // Vector i of a batch is `i * stride` bytes on, has `existing(i)` lanes, and is at place
   // `first + i * step`.
   template <class Existing, class Mask>

@@ -12,7 +12,7 @@ void launch_held(const Softmax& softmax, const gpu::TeamPlan& plan, gpu::Stream 
 void launch_walk(const Softmax& softmax, const gpu::TeamPlan& plan, gpu::Stream stream);
 
 // A task of the CPU has this many neighbouring columns, or short rows.
-constexpr int kCpuLanes = 1024;
+constexpr int kCpuLanes = 2048;
 // Below this length the CPU gives each lane a row of its own.
 constexpr int kCpuLongRow = 48;
 
