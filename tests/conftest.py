@@ -4,6 +4,8 @@ from collections import defaultdict
 
 # Several workers share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# The workers have a core each already.
+os.environ.setdefault("XLA_FLAGS", "--xla_cpu_parallel_codegen_split_count=1")
 
 import _jax_ops
 import hypothesis
@@ -42,6 +44,11 @@ def pytest_addoption(parser):
         action="store_true",
         help="run each variant of a contract test on every operation, not on one in four",
     )
+    parser.addoption(
+        "--optimize",
+        action="store_true",
+        help="let LLVM optimize XLA's own loops on the CPU, as it does for users",
+    )
 
 
 def pytest_collection_modifyitems(config, items):
@@ -70,6 +77,15 @@ def _share_out_variants(items):
 def pytest_report_header(config):
     emulated = f", emulating {config.getoption('emulate')}" if EMULATED else ""
     return f"jax {jax.__version__} on {jax.devices()[0].device_kind}{emulated}"
+
+
+@pytest.fixture(autouse=True)
+def _quick_compilation(request):
+    """Compiling takes most of the suite's time. XLA's passes over the HLO run either way."""
+    optimizes = request.config.getoption("optimize") or request.node.get_closest_marker("large")
+    jax.config.update(
+        "jax_disable_most_optimizations", jax.default_backend() == "cpu" and not optimizes
+    )
 
 
 @pytest.fixture(autouse=True)

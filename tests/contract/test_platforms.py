@@ -41,7 +41,7 @@ def test_export_is_plain_jax_with_symbolic_shapes(op):
         assert "@jax_ops_" not in exported.mlir_module()
         for rows in (1, 5):
             arrays = op.arrays(rows=(rows, 3))
-            assert_same(exported.call(*arrays), transform(op.reference)(*arrays))
+            assert_same(exported.call(*arrays), jax.jit(transform(op.reference))(*arrays))
 
 
 @every_operation
@@ -50,7 +50,7 @@ def test_export_for_one_platform_with_every_axis_symbolic(op):
     types = [jax.ShapeDtypeStruct(shape, "float64") for shape in op.shapes(rows, size)]
     exported = jax.export.export(jax.jit(gradient(op.ours)))(*types)
     assert "@jax_ops_" not in exported.mlir_module()
-    assert_same(exported.call(*op.arrays()), gradient(op.reference)(*op.arrays()))
+    assert_same(exported.call(*op.arrays()), jax.jit(gradient(op.reference))(*op.arrays()))
 
 
 @every_operation

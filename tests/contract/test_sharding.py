@@ -46,8 +46,13 @@ def value_and_gradient(f):
     return lambda *arrays: (f(*arrays), gradient(f)(*arrays))
 
 
+@functools.cache
+def _reference(op, transform):
+    return jax.jit(transform(op.reference))
+
+
 def expected_for(op, arrays, transform=value_and_gradient):
-    return jax.jit(transform(op.reference))(*arrays)
+    return _reference(op, transform)(*arrays)
 
 
 @every_mesh
@@ -96,7 +101,7 @@ def test_fsdp_gathers_no_rows(op, kinds):
 def test_eager_and_without_a_mesh_context(op, kinds):
     arrays = op.arrays()
     placed = place(arrays, make_mesh(kinds), specs_of(op, P("a")))
-    assert_same(op.ours(*placed), op.reference(*arrays))
+    assert_same(op.ours(*placed), expected_for(op, arrays)[0])
 
 
 def test_shardings_given_only_to_jit(op):

@@ -185,7 +185,7 @@ def test_a_gradient_can_be_transposed(op):
 
         return jax.jit(transposed)
 
-    assert_same(transform(op.ours)(*op.arrays()), transform(op.reference)(*op.arrays()))
+    assert_same(transform(op.ours)(*op.arrays()), jax.jit(transform(op.reference))(*op.arrays()))
 
 
 def test_checkpoint(op):

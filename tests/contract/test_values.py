@@ -32,7 +32,9 @@ def test_the_same_bits_in_every_run(op):
 def test_any_leading_axes(op, rows, size):
     arrays = op.arrays(rows, size)
     assert_same(run_with(op.forward, op.ours, *arrays), op.reference(*arrays))
-    assert_same(run_with(op.both, gradient(op.ours), *arrays), gradient(op.reference)(*arrays))
+    assert_same(
+        run_with(op.both, gradient(op.ours), *arrays), jax.jit(gradient(op.reference))(*arrays)
+    )
 
 
 @pytest.mark.parametrize(("rows", "size"), [((0,), 8), ((3, 0, 2), 8), ((3,), 0)])
