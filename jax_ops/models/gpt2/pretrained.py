@@ -53,7 +53,7 @@ def load(source: str | os.PathLike[str]) -> tuple[Parameters, Config]:
 
 
 def tokenizer(source: str | os.PathLike[str]) -> Any:
-    """The model's `tokenizers.Tokenizer`: `tokenizer(source).encode(text).ids` are its tokens."""
+    """The model's `CompiledTokenizer`: `tokenizer(source).encode(text).ids` are its tokens."""
     from tokenizers import Tokenizer
 
-    return Tokenizer.from_str(_file(source, "tokenizer.json").read_text(encoding="utf-8"))
+    return Tokenizer.from_file(_file(source, "tokenizer.json")).compile()
