@@ -9,7 +9,7 @@
 #include "gpu/device.h"
 #include "ops/blocks/handlers.h"
 #include "ops/blocks/plan.h"
-#include "ops/elementwise/gpu_plan.h"
+#include "ops/elementwise/arrangement.h"
 #include "ops/elementwise/handlers.h"
 #include "ops/matmul/handlers.h"
 #include "ops/matmul/plan.h"

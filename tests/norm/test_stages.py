@@ -207,6 +207,11 @@ def test_a_quantized_layer_norm_with_a_large_mean(width):
     assert_near(stats.mean, wide(x).mean(-1, keepdims=True), 1e-6)
 
 
+def test_an_infinite_inverse_deviation_gives_an_infinite_scale():
+    x = np.full((1, 16), 1e-30, F32)
+    assert jax_ops.rms_norm(x, np.ones(16, F32), epsilon=0, quantize="int8").scale == np.inf
+
+
 def test_quantized_down_the_columns():
     check_quantized((3, 20, 6), F32, quantize.TYPES[0], axis=-2, kernels=())
 

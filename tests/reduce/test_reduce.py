@@ -85,9 +85,18 @@ def test_each_path(every_path, shape, axis):
     check(data(shape, BF16), axis, GROUPS)
 
 
-@pytest.mark.parametrize(("length", "dtype"), [(1, F32), (3, F16), (31, F32), (63, BF16)], ids=str)
+@pytest.mark.parametrize(
+    ("length", "dtype"), [(1, F32), (3, F16), (31, F32), (63, BF16), (63, F32)], ids=str
+)
 def test_short_rows(length, dtype):
     check(data((301, length), dtype, 3), 1, GROUPS)
+
+
+@pytest.mark.parametrize(("length", "dtype"), [(319, F32), (383, BF16)], ids=str)
+def test_columns_whose_last_batch_ends_within_a_pack(length, dtype):
+    x = data((2, length, 3), dtype)
+    x[1] = np.nan
+    check(x, 1, GROUPS)
 
 
 @pytest.mark.parametrize("dtype", [F16, F32, F64], ids=str)

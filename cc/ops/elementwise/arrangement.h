@@ -14,4 +14,7 @@ int64_t shared_bytes(const Modes& modes, const Tile& tile);
 // The plan, but for how the tiles are dealt out to blocks.
 GpuPlan arrange(const Modes& modes, const Tile& tile, const gpu::Device& device);
 
+// How many times as long the plan's accesses to shared memory take as they would without conflicts.
+double bank_conflicts(const GpuPlan& plan, const Modes& modes);
+
 }  // namespace jax_ops::elementwise

@@ -59,7 +59,4 @@ using Corners = int64_t[2][kArrays];
 
 const GpuPlan& gpu_plan(const Modes& modes, const gpu::Device& device);
 
-// How many times as long the plan's accesses to shared memory take as they would without conflicts.
-double bank_conflicts(const GpuPlan& plan, const Modes& modes);
-
 }  // namespace jax_ops::elementwise

@@ -68,10 +68,10 @@ void forward_staged(const JAX_OPS_IN_PLACE Forward norm, const TeamLayout layout
         });
       });
     };
-    const float base = call.weight_base.as<float>() * inv_std;
+    const float base = call.weight_base.as<float>();
     if (call.center) unrolled<kAtOnce>([&](int i) { y[i] = y[i] - moments.mean; });
     if (!call.weight) unrolled<kAtOnce>([&](int i) { y[i] = y[i] * inv_std; });
-    with(call.weight, [&](auto& own, const auto& weight) { own *= weight * inv_std + base; });
+    with(call.weight, [&](auto& own, const auto& weight) { own *= (weight + base) * inv_std; });
     with(call.bias, [&](auto& own, const auto& bias) { own += bias; });
     if (kQuantizes)
       with(call.quantized.smooth, [&](auto& own, const auto& smooth) { own *= smooth; });

@@ -37,7 +37,7 @@ void down_columns(const JAX_OPS_IN_PLACE Reduction reduction, const int64_t thre
       constexpr int kBatch = 32 / sizeof(element), kAtOnce = min(kBatch, 8);
       const char* from = reduction.x + (group * size + at) * sizeof(element);
       JAX_OPS_ROLLED
-      for (; at + (kBatch - 1) * pitch < size; at += kBatch * pitch, step += kBatch) {
+      for (; at + (kBatch - 1) * pitch + kWidth <= size; at += kBatch * pitch, step += kBatch) {
         Stored packs[kBatch];
         unrolled<kBatch>(
             [&](int r) { packs[r] = Stored::load(from), from += pitch * sizeof(element); });

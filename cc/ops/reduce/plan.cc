@@ -38,7 +38,8 @@ RowsPlan plan_rows(const Reduction& reduction, const gpu::Device& device) {
   const int64_t lanes = ceil_power_of_two(length / (is_long ? 64 : 24) + 1) / 2;
   // Rows that are a multiple of 32 bytes would meet in few banks of shared memory.
   const int64_t row_bytes = length * size_of(reduction.dtype);
-  const bool is_short = length < 64 && row_bytes % 32 != 0;
+  const bool is_short =
+      length < 64 && row_bytes % 32 != 0 && row_bytes * kShortRowThreads <= device.shared_per_block;
   const int64_t each =
       clamp<int64_t>(192 / row_bytes, 1, ceil_div(reduction.space.groups, kWarps * 32));
   return {static_cast<int>(clamp<int64_t>(lanes, is_long ? 2 : 1, device.lanes)), is_long,

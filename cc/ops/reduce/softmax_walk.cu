@@ -35,41 +35,6 @@ JAX_OPS_DEVICE void replace_others(PerPack<Tile>& values, Row<Tile> kept,
   });
 }
 
-// A thread takes its exponentials at its own level, so the team meets once and each is worked out
-// once. `merge` gives the whole row's state, or returns false if this pass only measures.
-template <class Tile, class Packs, class Merge, class Store, class Acc = typename Tile::Acc>
-JAX_OPS_DEVICE void normalize(const Softmax& softmax, const Packs& packs, Row<Tile> kept,
-                              Merge merge, Store store) {
-  using Math = ScalarMath<Acc>;
-  auto values = PerPack<Tile>::generate([&](int pack) { return packs[pack].widen(); });
-  const auto each = [&](auto use) {
-    unrolled<Tile::kElements>([&](int i) { use(values[i / Tile::kPack][i % Tile::kPack], i); });
-  };
-  replace_others(values, kept, -Math::kInfinity);
-  Acc tops[2] = {-Math::kLargest, -Math::kLargest}, sums[2] = {};
-  each([&](Acc x, int i) { tops[i % 2] = fmax(tops[i % 2], x); });
-  const Acc own_level = fmin(fmax(tops[0], tops[1]), Math::kLargest);
-  if (softmax.is_log) {
-    each([&](Acc x, int i) { sums[i % 2] += Math::exp(x - own_level); });
-  } else {
-    each([&](Acc& x, int i) { sums[i % 2] += x = Math::exp(x - own_level); });
-  }
-
-  LogSumExp<Math> whole{own_level, sums[0] + sums[1]};
-  if (!merge(whole)) return;
-  const Acc sum = whole.sum + 0 * whole.sum;  // An infinite element spoils its whole row.
-  Acc log_sum = 0;
-  if (softmax.is_log) {
-    log_sum = Math::log(sum);
-    each([&](Acc& x, int) { x = (x - whole.level) - log_sum; });
-  } else {
-    const Acc factor = Math::divide(Math::exp(own_level - whole.level), sum);
-    each([&](Acc& x, int) { x *= factor; });
-  }
-  if (softmax.where) replace_others(values, kept, softmax.is_log ? -Math::kInfinity : 0);
-  store(values, whole.level, log_sum);
-}
-
 template <class Variant>
 JAX_OPS_KERNEL(vendor::kMaxWalkThreads)
 void softmax_walk(const JAX_OPS_IN_PLACE Softmax softmax, const TeamLayout layout,
@@ -77,6 +42,7 @@ void softmax_walk(const JAX_OPS_IN_PLACE Softmax softmax, const TeamLayout layou
   using Tile = typename Variant::Tile;
   using T = typename Variant::Wide;
   using Acc = typename Tile::Acc;
+  using Math = ScalarMath<Acc>;
   Team<Tile> team(softmax.space, layout, softmax.x);
   Walk<Tile> walk(team);
   auto x = walk.template input<T>(softmax.x);
@@ -84,7 +50,7 @@ void softmax_walk(const JAX_OPS_IN_PLACE Softmax softmax, const TeamLayout layou
   auto where = team.template window<uint8_t>(softmax.where);
   auto y = team.template window<T>(softmax.y);
   auto levels = team.scalars(softmax.level), log_sums = team.scalars(softmax.log_sum);
-  auto partials = team.template partials<LogSumExp<ScalarMath<Acc>>>(split);
+  auto partials = team.template partials<LogSumExp<Math>>(split);
   const Pass pass = Variant::kMayTakeTwoPasses ? split.pass : Pass::kOnly;
 
   for (; walk.has_step(); advance(where, y, levels, log_sums, partials)) {
@@ -92,16 +58,43 @@ void softmax_walk(const JAX_OPS_IN_PLACE Softmax softmax, const TeamLayout layou
     const Row<Tile>& row = step.row;
     const auto packs = x.load(step);
     walk.release(x);
-    const auto merge = [&](auto& state) {
-      state = pass == Pass::kApply ? partials.load(row) : team.merge(state);
-      if (pass == Pass::kMeasure) partials.store(row, state);
-      return pass != Pass::kMeasure;
+    const Row<Tile> kept = kept_of(row, where);
+    auto values = PerPack<Tile>::generate([&](int pack) { return packs[pack].widen(); });
+    const auto each = [&](auto use) {
+      unrolled<Tile::kElements>([&](int i) { use(values[i / Tile::kPack][i % Tile::kPack], i); });
     };
-    normalize(softmax, packs, kept_of(row, where), merge,
-              [&](const PerPack<Tile>& values, Acc level, Acc log_sum) {
-                levels.store(row, level), log_sums.store(row, log_sum);
-                if (y) unrolled<Tile::kPacks>([&](int pack) { y.store(row, pack, values[pack]); });
-              });
+    replace_others(values, kept, -Math::kInfinity);
+
+    // A thread takes its exponentials at its own level, so the team meets once and each is worked
+    // out once.
+    Acc tops[2] = {-Math::kLargest, -Math::kLargest}, sums[2] = {};
+    each([&](Acc own, int i) { tops[i % 2] = fmax(tops[i % 2], own); });
+    const Acc own_level = fmin(fmax(tops[0], tops[1]), Math::kLargest);
+    if (softmax.is_log) {
+      each([&](Acc own, int i) { sums[i % 2] += Math::exp(own - own_level); });
+    } else {
+      each([&](Acc& own, int i) { sums[i % 2] += own = Math::exp(own - own_level); });
+    }
+    const auto whole = pass == Pass::kApply
+                           ? partials.load(row)
+                           : team.merge(LogSumExp<Math>{own_level, sums[0] + sums[1]});
+    if (pass == Pass::kMeasure) {
+      partials.store(row, whole);
+      continue;
+    }
+
+    const Acc sum = whole.sum + 0 * whole.sum;  // An infinite element spoils its whole row.
+    Acc log_sum = 0;
+    if (softmax.is_log) {
+      log_sum = Math::log(sum);
+      each([&](Acc& own, int) { own = (own - whole.level) - log_sum; });
+    } else {
+      const Acc factor = Math::divide(Math::exp(own_level - whole.level), sum);
+      each([&](Acc& own, int) { own *= factor; });
+    }
+    if (softmax.where) replace_others(values, kept, softmax.is_log ? -Math::kInfinity : 0);
+    levels.store(row, whole.level), log_sums.store(row, log_sum);
+    if (y) unrolled<Tile::kPacks>([&](int pack) { y.store(row, pack, values[pack]); });
   }
 }
 
