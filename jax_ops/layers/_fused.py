@@ -7,12 +7,23 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from jax_ops._src.core.checks import FLOATS
+
 Norm = Callable[..., jax.Array]
-_FLOATS = tuple(map(jnp.dtype, ("float16", "bfloat16", "float32", "float64")))
 
 
 def has_kernel(*dtypes: DTypeLike) -> bool:
-    return all(jnp.dtype(dtype) in _FLOATS for dtype in dtypes)
+    return all(jnp.dtype(dtype) in FLOATS for dtype in dtypes)
+
+
+def is_static(epsilon: Any) -> bool:
+    return not isinstance(epsilon, jax.core.Tracer)
+
+
+def suits_flax(layer: Any, mask: Any, *dtypes: DTypeLike) -> bool:
+    is_local = mask is None and layer.axis_name is None
+    has_axes = bool(sorted_axes(layer.reduction_axes, 0))
+    return is_local and has_axes and is_static(layer.epsilon) and has_kernel(*dtypes)
 
 
 def sorted_axes(axes: int | Iterable[int], rank: int) -> tuple[int, ...]:

@@ -16,14 +16,18 @@ _NO_STATE: Any = object()
 
 
 def _call(layer: Any, norm: _fused.Norm, stock: Callable[..., Any], x: Any, state: Any) -> Any:
-    weight = layer.weight if layer.use_weight else None
-    bias = layer.bias if layer.use_bias else None
-    dtypes = [array.dtype for array in (x, weight, bias) if array is not None]
+    given = {
+        name: getattr(layer, name) for name in ("weight", "bias") if getattr(layer, f"use_{name}")
+    }
     # The stock call also explains a wrong shape.
-    if x.shape != layer.shape or not x.shape or not _fused.has_kernel(*dtypes):
+    are_usual = all(
+        equinox.is_array(array) and array.shape == layer.shape and _fused.has_kernel(array.dtype)
+        for array in (x, *given.values())
+    )
+    if not (are_usual and layer.shape and _fused.is_static(layer.eps)):
         y = stock(x)
     else:
-        y = norm(x, weight, bias, epsilon=layer.eps, axis=tuple(range(x.ndim)))
+        y = norm(x, **given, epsilon=layer.eps, axis=tuple(range(x.ndim)))
     return y if state is _NO_STATE else (y, state)
 
 

@@ -5,7 +5,7 @@ in a checkpoint. With a `mask`, an `axis_name`, or numbers that are not real flo
 runs.
 """
 
-from collections.abc import Callable
+import inspect
 from typing import Any
 
 import jax
@@ -16,13 +16,12 @@ import jax_ops
 from jax_ops.layers import _fused
 
 
-def _call(
-    layer: Any, norm: _fused.Norm, stock: Callable[..., Any], x: Any, mask: Any, *names: str
-) -> jax.Array:
+def _call(layer: Any, norm: _fused.Norm, stock: Any, x: Any, mask: Any, *names: str) -> jax.Array:
     x = jnp.asarray(x)
     dtypes = (x.dtype, layer.param_dtype, x.dtype if layer.dtype is None else layer.dtype)
-    if mask is not None or layer.axis_name is not None or not _fused.has_kernel(*dtypes):
-        return stock(x, mask=mask)
+    if not _fused.suits_flax(layer, mask, *dtypes):
+        # Without Linen's wrapper, or interceptors would see the call twice.
+        return inspect.unwrap(stock.__call__)(layer, x, mask=mask)
     shape = [x.shape[axis] for axis in _fused.sorted_axes(layer.feature_axes, x.ndim)]
     parameters = [
         layer.param(name, getattr(layer, f"{name}_init"), shape, layer.param_dtype)
@@ -40,7 +39,7 @@ class LayerNorm(linen.LayerNorm):
 
     @linen.compact
     def __call__(self, x: Any, *, mask: jax.Array | None = None) -> jax.Array:
-        return _call(self, jax_ops.layer_norm, super().__call__, x, mask, "scale", "bias")
+        return _call(self, jax_ops.layer_norm, linen.LayerNorm, x, mask, "scale", "bias")
 
 
 class RMSNorm(linen.RMSNorm):
@@ -48,4 +47,4 @@ class RMSNorm(linen.RMSNorm):
 
     @linen.compact
     def __call__(self, x: Any, *, mask: jax.Array | None = None) -> jax.Array:
-        return _call(self, jax_ops.rms_norm, super().__call__, x, mask, "scale")
+        return _call(self, jax_ops.rms_norm, linen.RMSNorm, x, mask, "scale")

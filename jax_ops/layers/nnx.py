@@ -23,7 +23,7 @@ def _call(
     promoted, *given = layer.promote_dtype((x, *given), dtype=layer.dtype)
     present = [array.dtype for array in (promoted, *given) if array is not None]
     dtype = jnp.result_type(*present) if layer.dtype is None else layer.dtype
-    if mask is not None or layer.axis_name is not None or not _fused.has_kernel(dtype, *present):
+    if not _fused.suits_flax(layer, mask, dtype, *present):
         return stock(x, mask=mask)
     # Widening changes no value, and the kernel does it without a copy.
     x = jnp.asarray(x)

@@ -182,3 +182,17 @@ def test_equinox_passes_state_on_and_refuses_a_batch(kind):
     assert_same(equinox.nn.Sequential([layer])(x), y, 0)
     with pytest.raises(ValueError, match="vmap"):
         layer(x[None])
+
+
+def test_unusual_settings_are_the_stock_call():
+    x, key = draw(F32), jax.random.key(0)
+
+    def outputs(linen_layers, equinox_layers):
+        def of(epsilon, **options):
+            layer = linen_layers.LayerNorm(epsilon, **options)
+            return layer.init_with_output(key, x, capture_intermediates=True)
+
+        shared = equinox.tree_at(lambda n: n.weight, equinox_layers.LayerNorm(8), jnp.array(2.0))
+        return jax.jit(of)(0.5), of(0.5, reduction_axes=()), shared(x[0, 0])
+
+    assert_same(outputs(our_linen, our_equinox), outputs(linen, equinox.nn), 1e-6)

@@ -47,7 +47,7 @@ def curve(parameters, tokens, config, steps, rate):
 
 @pytest.fixture(scope="module")
 def parameters():
-    return jax.jit(gpt2.initialize, static_argnums=1)(jax.random.key(0, impl="rbg"), TINY)
+    return jax.jit(gpt2.initialize)(jax.random.key(0, impl="rbg"), TINY)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 2e-3), ("bfloat16", 2e-2)])
@@ -59,17 +59,36 @@ def test_training_follows_the_plain_model(parameters, dtype, tolerance):
 
 
 def test_padding_takes_no_part(parameters):
-    loss = jax.jit(gpt2.loss, static_argnums=2)
+    loss = jax.jit(gpt2.loss)
     expected = loss(parameters, TOKENS[:, :9], plain(TINY))
     labels = np.where(np.arange(16)[None] < 9, TOKENS, -100)
     for config in (TINY, plain(TINY)):
-        found = loss(gpt2.pad_vocabulary(parameters, 128), TOKENS, config, labels)
-        np.testing.assert_allclose(found, expected, rtol=1e-4)
+        padded = gpt2.pad_vocabulary(parameters, 128)
+        for tokens in (TOKENS, labels):
+            np.testing.assert_allclose(loss(padded, tokens, config, labels), expected, rtol=1e-4)
+        for column, unknown in [(0, -1), (0, 110), (15, -1), (15, 110)]:
+            tokens = np.where(np.arange(16)[None] == column, unknown, TOKENS)
+            assert np.isnan(loss(padded, tokens, config, tokens))
 
 
-@pytest.mark.parametrize("shape", [(16,), (2, 17)])
+def test_an_explicit_mesh(parameters):
+    mesh = jax.make_mesh((2, 2), ("data", "vocabulary"), devices=jax.devices("cpu"))
+    padded, step = gpt2.pad_vocabulary(parameters, 128), jax.jit(jax.value_and_grad(gpt2.loss))
+    specs = dict.fromkeys(padded, jax.P()) | {"wte.weight": jax.P("vocabulary")}, jax.P("data")
+    placed = jax.device_put(
+        (padded, TOKENS[:2]), jax.tree.map(lambda s: jax.NamedSharding(mesh, s), specs)
+    )
+    assert_same(step(*placed, TINY), step(padded, TOKENS[:2], TINY), 5e-3)
+
+
+def test_labels_that_are_not_integers_are_refused(parameters):
+    with pytest.raises(TypeError, match="pass integers"):
+        gpt2.loss(parameters, TOKENS, TINY, TOKENS > 3)
+
+
+@pytest.mark.parametrize("shape", [(16,), (2, 17), (2, 0)])
 def test_tokens_of_a_wrong_shape_are_refused(parameters, shape):
-    with pytest.raises(ValueError, match="length of at most 16"):
+    with pytest.raises(ValueError, match="length from 1 to 16"):
         gpt2.loss(parameters, np.zeros(shape, int), TINY)
 
 
@@ -88,9 +107,12 @@ def test_a_local_folder(parameters, tmp_path):
     save(parameters, activation_function="relu")
     with pytest.raises(ValueError, match="activation_function = 'relu'"):
         gpt2.load(tmp_path)
-    save(parameters, n_layer=3)
-    with pytest.raises(ValueError, match=r"no tensor h\.2\."):
-        gpt2.load(tmp_path)
+    for changes, name in [({"n_layer": 3}, "h.2"), ({"n_layer": 1}, "h.1"), ({"n_embd": 8}, "h.0")]:
+        save(parameters, **changes)
+        with pytest.raises(ValueError, match=f"the parameters have {name}"):
+            gpt2.load(tmp_path)
+    with pytest.raises(ValueError, match="is no folder"):
+        gpt2.load(str(tmp_path / "missing"))
 
 
 @pytest.mark.downloads
@@ -100,7 +122,7 @@ def test_a_pretrained_model_has_the_loss_that_transformers_gives(name):
     (parameters, config), tokens = gpt2.load(name), [gpt2.tokenizer(name).encode(PARAGRAPH).ids]
     for own in (config, plain(config)):
         with jax.default_matmul_precision("highest"):
-            found = jax.jit(gpt2.loss, static_argnums=2)(parameters, np.array(tokens), own)
+            found = jax.jit(gpt2.loss)(parameters, np.array(tokens), own)
         assert found == pytest.approx(LOSS_IN_TRANSFORMERS[name], abs=1e-4)
 
 

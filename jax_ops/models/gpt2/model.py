@@ -15,6 +15,7 @@ Parameters = dict[str, jax.Array]
 """By their names in Hugging Face's checkpoints, such as "h.0.attn.c_attn.weight"."""
 
 
+@jax.tree_util.register_static
 @dataclass(frozen=True)
 class Config:
     """The defaults are GPT-2 small's."""
@@ -33,30 +34,51 @@ class Config:
     """False gives the same model in plain JAX."""
 
 
+def shapes_of(config: Config) -> dict[str, tuple[int, ...]]:
+    width = config.width
+    weights = {
+        "wte": (config.vocab_size, width),
+        "wpe": (config.positions, width),
+        "ln_f": (width,),
+    }
+    for layer in range(config.layers):
+        weights |= {
+            f"h.{layer}.ln_1": (width,),
+            f"h.{layer}.attn.c_attn": (width, 3 * width),
+            f"h.{layer}.attn.c_proj": (width, width),
+            f"h.{layer}.ln_2": (width,),
+            f"h.{layer}.mlp.c_fc": (width, 4 * width),
+            f"h.{layer}.mlp.c_proj": (4 * width, width),
+        }
+    biases = {f"{n}.bias": shape[-1:] for n, shape in weights.items() if n not in ("wte", "wpe")}
+    return {f"{name}.weight": shape for name, shape in weights.items()} | biases
+
+
 def initialize(key: jax.Array, config: Config) -> Parameters:
     """Random parameters. Matrices have the config's dtype, and vectors are float32."""
-    width = config.width
-    matrices = {"wte": (config.vocab_size, width), "wpe": (config.positions, width)}
-    norms, biases = ["ln_f"], {}
-    for layer in range(config.layers):
-        norms += [f"h.{layer}.ln_1", f"h.{layer}.ln_2"]
-        for name, inputs, outputs in [
-            ("attn.c_attn", width, 3 * width),
-            ("attn.c_proj", width, width),
-            ("mlp.c_fc", width, 4 * width),
-            ("mlp.c_proj", 4 * width, width),
-        ]:
-            matrices[f"h.{layer}.{name}"], biases[f"h.{layer}.{name}"] = (inputs, outputs), outputs
-    biases |= dict.fromkeys(norms, width)
-    keys = jax.random.split(key, len(matrices))
-    return (
-        {
-            f"{name}.weight": 0.02 * jax.random.normal(own, shape, config.dtype)
-            for own, (name, shape) in zip(keys, matrices.items(), strict=True)
-        }
-        | {f"{name}.weight": jnp.ones(width, "float32") for name in norms}
-        | {f"{name}.bias": jnp.zeros(size, "float32") for name, size in biases.items()}
-    )
+    shapes = shapes_of(config)
+    return {
+        name: 0.02 * jax.random.normal(own, shape, config.dtype)
+        if len(shape) == 2
+        else jnp.full(shape, name.endswith("weight"), "float32")
+        for own, (name, shape) in zip(
+            jax.random.split(key, len(shapes)), shapes.items(), strict=True
+        )
+    }
+
+
+def check_parameters(parameters: Parameters, config: Config) -> None:
+    if config.width % config.heads:
+        raise ValueError(f"heads is {config.heads}; pass a divisor of the width, {config.width}")
+    wanted, found = shapes_of(config), {name: array.shape for name, array in parameters.items()}
+    if table := found.get("wte.weight"):  # It may be padded.
+        wanted["wte.weight"] = (max(table[0], config.vocab_size), config.width)
+    for name in sorted(wanted | found):
+        if found.get(name) != wanted.get(name):
+            raise ValueError(
+                f"the parameters have {name} as {found.get(name)}, but the config has it as "
+                f"{wanted.get(name)}; pass a config and parameters of one model"
+            )
 
 
 def pad_vocabulary(parameters: Parameters, rows: int) -> Parameters:
@@ -75,21 +97,31 @@ def loss(
     Args:
       parameters: from `initialize` or `load`.
       tokens: integers `(batch, length)`.
-      config: static under `jit`.
-      labels: the tokens, with -100 for any that should not be predicted, such as padding.
+      config: the parameters' own, but perhaps for `dtype`, `attention` and `fused`.
+      labels: the tokens, with -100 for any that should not be predicted, such as padding. Any
+        other token outside the vocabulary gives NaN.
     """
     tokens = jnp.asarray(tokens)
     labels = tokens if labels is None else jnp.asarray(labels)
-    if tokens.ndim != 2 or tokens.shape[1] > config.positions or labels.shape != tokens.shape:
+    if not all(jnp.issubdtype(array.dtype, jnp.integer) for array in (tokens, labels)):
+        raise TypeError(f"tokens are {tokens.dtype} and labels {labels.dtype}; pass integers")
+    if (
+        tokens.ndim != 2
+        or not tokens.size
+        or tokens.shape[1] > config.positions
+        or labels.shape != tokens.shape
+    ):
         raise ValueError(
             f"tokens has shape {tokens.shape} and labels {labels.shape}; "
-            f"pass both as (batch, length), with a length of at most {config.positions}"
+            f"pass both as (batch, length), with a length from 1 to {config.positions}"
         )
+    check_parameters(parameters, config)
+    table, tokens, labels = parameters["wte.weight"], tokens.astype("int32"), labels.astype("int32")
+    x = _hidden(parameters, _embedded(table, tokens, labels, config), config)
     # The last position has no label. Ignoring it keeps the rows whole, where a slice would copy.
-    following = jnp.pad(labels[:, 1:].astype("int32"), [(0, 0), (0, 1)], constant_values=-100)
-    x, table = _hidden(parameters, tokens, config), parameters["wte.weight"]
+    following = jnp.pad(labels[:, 1:], [(0, 0), (0, 1)], constant_values=-100)
     if not config.fused:
-        return plain.cross_entropy(x, table[: config.vocab_size], following)
+        return plain.cross_entropy(x, table, following, config.vocab_size)
     return jax_ops.linear_cross_entropy(
         x,
         table,
@@ -101,7 +133,17 @@ def loss(
     )
 
 
-def _hidden(parameters: Parameters, tokens: jax.Array, config: Config) -> jax.Array:
+def _embedded(table: jax.Array, tokens: jax.Array, labels: jax.Array, config: Config) -> jax.Array:
+    is_known, sharding = (tokens >= 0) & (tokens < config.vocab_size), jax.typeof(tokens).sharding
+    rows = (
+        jnp.asarray(table)
+        .at[jnp.where(is_known, tokens, 0)]
+        .get(out_sharding=sharding if sharding.mesh.explicit_axes else None)
+    )
+    return jnp.where((is_known | (labels == -100))[..., None], rows, jnp.nan).astype(config.dtype)
+
+
+def _hidden(parameters: Parameters, x: jax.Array, config: Config) -> jax.Array:
     def add_and_normalize(x: jax.Array, stream: jax.Array, name: str) -> Any:
         function = jax_ops.add_layer_norm if config.fused else plain.add_layer_norm
         weight, bias = parameters[f"{name}.weight"], parameters[f"{name}.bias"]
@@ -115,12 +157,11 @@ def _hidden(parameters: Parameters, tokens: jax.Array, config: Config) -> jax.Ar
         jax.nn.dot_product_attention, is_causal=True, implementation=config.attention
     )
     # Each branch's result joins the stream in the next norm, the embeddings' too.
-    x = jnp.take(parameters["wte.weight"], tokens, 0).astype(config.dtype)
-    positions = parameters["wpe.weight"][: tokens.shape[1]].astype(config.dtype)
+    positions = parameters["wpe.weight"][: x.shape[1]].astype(config.dtype)
     stream = jnp.broadcast_to(positions, x.shape)
     for layer in (f"h.{number}" for number in range(config.layers)):
         x, stream = add_and_normalize(x, stream, f"{layer}.ln_1")
-        heads = dense(x, f"{layer}.attn.c_attn").reshape(*tokens.shape, 3 * config.heads, -1)
+        heads = dense(x, f"{layer}.attn.c_attn").reshape(*x.shape[:2], 3 * config.heads, -1)
         x = dense(attend(*jnp.split(heads, 3, 2)).reshape(x.shape), f"{layer}.attn.c_proj")
         x, stream = add_and_normalize(x, stream, f"{layer}.ln_2")
         x = dense(jax.nn.gelu(dense(x, f"{layer}.mlp.c_fc")), f"{layer}.mlp.c_proj")

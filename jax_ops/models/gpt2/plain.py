@@ -13,8 +13,11 @@ def add_layer_norm(
     return (y * weight[None, None] + bias[None, None]).astype(x.dtype), stream
 
 
-def cross_entropy(x: jax.Array, table: jax.Array, labels: jax.Array) -> jax.Array:
+def cross_entropy(x: jax.Array, table: jax.Array, labels: jax.Array, vocab_size: int) -> jax.Array:
     logits, counts = (x @ table.T.astype(x.dtype)).astype("float32"), labels != -100
-    chosen = jnp.take_along_axis(logits, jnp.where(counts, labels, 0)[..., None], -1)[..., 0]
-    losses = jnp.where(counts, jax.nn.logsumexp(logits, -1) - chosen, 0)
-    return losses.sum() / counts.sum().clip(1)
+    is_known = (labels >= 0) & (labels < vocab_size)
+    if len(table) > vocab_size:
+        logits = jnp.where(jnp.arange(len(table))[None, None] < vocab_size, logits, -jnp.inf)
+    chosen = jnp.take_along_axis(logits, jnp.where(is_known, labels, 0)[..., None], -1)[..., 0]
+    losses = jnp.where(is_known, jax.nn.logsumexp(logits, -1) - chosen, jnp.nan)
+    return jnp.where(counts, losses, 0).sum() / counts.sum().clip(1)
