@@ -1,22 +1,18 @@
 """Times a function and plots the result, for the notebooks."""
 
-import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import matplotlib.pyplot as plt
 
+from jax_ops.bench.measure import seconds_per_call
+
 
 def measure(function: Callable[..., Any], *arrays: Any) -> tuple[float, float]:
     """Milliseconds for a call, and MiB of temporary memory."""
     compiled = jax.jit(function).lower(*arrays).compile()
-    jax.block_until_ready(compiled(*arrays))
-    start = time.perf_counter()
-    for _ in range(10):
-        results = compiled(*arrays)
-    jax.block_until_ready(results)
-    milliseconds = (time.perf_counter() - start) / 10 * 1e3
+    milliseconds = 1e3 * seconds_per_call(lambda: compiled(*arrays), jax.block_until_ready)
     return milliseconds, compiled.memory_analysis().temp_size_in_bytes / 2**20
 
 

@@ -20,21 +20,19 @@ def _case(
 ) -> Case:
     tokens, classes, width = sizes
     options = {"reduction": "mean"} | options
+    has_stats = options.get("return_stats")
 
     def ours(x: Array, weight: Array, labels: Array) -> Any:
-        loss = jax_ops.linear_cross_entropy(x, weight, labels, transpose_weight=tied, **options)
-        return loss[0] if options.get("return_stats") else loss.mean(), loss[
-            1
-        ].argmax if options.get("return_stats") else None
+        found = jax_ops.linear_cross_entropy(x, weight, labels, transpose_weight=tied, **options)
+        return (found[0], found[1].argmax) if has_stats else (found.mean(), None)
 
     def xla(x: Array, weight: Array, labels: Array) -> Any:
         logits = (x @ (weight.T if tied else weight)).astype(jnp.float32)
         if cap := options.get("softcap"):
             logits = cap * jnp.tanh(logits / cap)
         chosen = jnp.take_along_axis(logits, labels[:, None], 1)[:, 0]
-        return (jax.nn.logsumexp(logits, 1) - chosen).mean(), logits.argmax(1) if options.get(
-            "return_stats"
-        ) else None
+        loss = (jax.nn.logsumexp(logits, 1) - chosen).mean()
+        return loss, logits.argmax(1) if has_stats else None
 
     def step(loss: Callable[..., Any]) -> Callable[..., Any]:
         return jax.value_and_grad(loss, (0, 1), has_aux=True)

@@ -54,6 +54,12 @@ def test_export_for_one_platform_with_every_axis_symbolic(op):
 
 
 @every_operation
+def test_a_profiler_sees_the_public_name(op):
+    name = op.function_name.replace("block_ptr", "BlockPtr")
+    assert f"jax_ops.{name}" in jax.jit(op.ours).lower(*op.arrays()).as_text(debug_info=True)
+
+
+@every_operation
 def test_a_tpu_gets_plain_jax(op):
     assert "@jax_ops_" not in lowered_for("tpu", gradient(op.ours), op.arrays(dtype=F32))
 

@@ -8,7 +8,7 @@ import pytest
 
 import jax_ops
 from tests.loss.judge import check, problem
-from tests.support import BF16, F16, F32, F64, FLOATS, normal
+from tests.support import BF16, F16, F32, F64, FLOATS, HAS_GPU_KERNELS, kernels_in, normal
 
 WAYS = {"kept": {}, "recomputed": {"reduction": "none"}}
 every_way = pytest.mark.parametrize("way", WAYS.values(), ids=WAYS)
@@ -141,4 +141,10 @@ def test_a_real_vocabulary(options):
 
 @pytest.mark.parametrize("label_smoothing", [0.0, 0.1])
 def test_one_chunk_in_the_room_of_the_float32_gradient(small_chunks, label_smoothing):
-    check(*problem((48,), 304, 24, BF16), label_smoothing=label_smoothing, transpose_weight=True)
+    x, weight, labels = problem((48,), 304, 24, BF16)
+    options = {"label_smoothing": label_smoothing, "reduction": "mean"}
+    check(x, weight, labels, **options)
+    step = jax.grad(lambda w: jax_ops.linear_cross_entropy(x, w, labels, **options))
+    # Each chunk has one pass, and another that runs only if the first overflowed.
+    passes = len(kernels_in(jax.jit(step).lower(weight).compile()))
+    assert (passes == 2) == (HAS_GPU_KERNELS and not label_smoothing)

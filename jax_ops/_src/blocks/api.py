@@ -15,6 +15,7 @@ from jax_ops._src.blocks import primitives
 from jax_ops._src.blocks.reference import BlockOptions
 from jax_ops._src.blocks.view import View, checked_view
 from jax_ops._src.core import checks, twin
+from jax_ops._src.core.naming import named
 from jax_ops._src.core.operation import Operation
 from jax_ops._src.core.signature import Arrays, Shape
 
@@ -63,6 +64,7 @@ class BlockPtr:
         """Gives a pointer whose windows start at `offsets`, given as for `block_ptr`."""
         return dataclasses.replace(self, offsets=self._checked("offsets", offsets))
 
+    @named
     def load(self, fill: ArrayLike = 0) -> jax.Array:
         """Gives `(..., *block_shape)`, with `fill` wherever a window is outside the array."""
         is_zero = isinstance(fill, int) and fill == 0
@@ -77,6 +79,7 @@ class BlockPtr:
         )
         return self._run(primitives.load, given)
 
+    @named
     def store(self, blocks: ArrayLike) -> "BlockPtr":
         """Gives a pointer whose `array` has `blocks`, which broadcast against what `load` gives.
 
@@ -89,6 +92,7 @@ class BlockPtr:
             )
         return dataclasses.replace(self, array=self._run(primitives.store, self._blocks(blocks)))
 
+    @named
     def add(self, blocks: ArrayLike) -> "BlockPtr":
         """Like `store`, but sums: in a fixed order, and 16-bit floats in float32.
 
@@ -148,7 +152,7 @@ class BlockPtr:
         options = BlockOptions(
             self._view, self.array.shape, self.array.dtype, self.offsets.ndim - 1
         )
-        return _run(
+        return _windows(
             given | {"array": self.array, "offsets": self.offsets},
             operation,
             options,
@@ -157,7 +161,7 @@ class BlockPtr:
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3), inline=True)
-def _run(
+def _windows(
     operands: Arrays, operation: Operation[BlockOptions], options: BlockOptions, is_plain: bool
 ) -> jax.Array:
     if "blocks" in operands:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -47,13 +47,13 @@ class _Windows(NamedTuple):
         self, target: str, operands: Arrays, result: Mapping[str, Shaped], cells: Shape = ()
     ) -> jax.Array:
         numbers = {"shape": self.shape, "strides": self.strides, "cells": cells or self.shape}
+        attributes: dict[str, Any] = {name: np.array(a, np.int64) for name, a in numbers.items()}
         (found,) = native.call(
             target,
             operands | {"offsets": self.offsets},
             result,
             in_place={"array": "updated"} if {"array", "blocks"} <= operands.keys() else None,
-            workspace_bytes=0,
-            **{name: np.array(values, np.int64) for name, values in numbers.items()},
+            **attributes,
         ).values()
         return found
 
@@ -126,9 +126,8 @@ def _updated(target: str, operands: Arrays, options: BlockOptions, platform: str
     leading = options.leading(operands)
     shape = (*leading, *options.array_shape)
     given = {"array": jnp.broadcast_to(operands["array"], shape)} if "array" in operands else {}
-    if (
-        not given and options.view.shape is not None
-    ):  # The kernel writes zeros only within the view.
+    # The kernel writes zeros only within the view.
+    if not given and options.view.shape is not None:
         given = {"array": jnp.zeros_like(operands["blocks"], shape=shape)}
     each = jnp.broadcast_shapes(
         operands["offsets"].shape[:-1], operands["blocks"].shape[: operands["offsets"].ndim - 1]

@@ -13,10 +13,16 @@ from jax_ops._src.core.partitioning import Shard
 from jax_ops._src.core.signature import Arrays, Result, Shaped, Signature
 
 
+class Gradient(NamedTuple):
+    name: str
+    dtype: DType
+    summed: tuple[int, ...]
+    """The axes that it is summed over."""
+
+
 class BackwardOptions(NamedTuple):
     forward: Any
-    gradients: tuple[tuple[str, DType, tuple[int, ...]], ...]
-    """The name, the dtype and the summed axes of each."""
+    gradients: tuple[Gradient, ...]
 
 
 def cotangents_in(operands: Arrays) -> Arrays:
@@ -71,7 +77,9 @@ class Backward(Generic[Options]):
 
         if not cotangents or not wanted:
             return {}
-        specs = tuple((f"d_{n}", like.dtype, summed(like.shape)) for n, like in wanted.items())
+        specs = tuple(
+            Gradient(f"d_{n}", like.dtype, summed(like.shape)) for n, like in wanted.items()
+        )
         values = (self._operation.plain if plain else self._operation)(
             saved | {f"d_{name}": cotangent for name, cotangent in cotangents.items()},
             (name for name, *_ in specs),

@@ -99,8 +99,8 @@ def require_broadcast(name: str, value: jax.Array, shape: tuple[int, ...], whose
     pairs = zip(value.shape[::-1], shape[::-1], strict=False)
     if value.ndim > len(shape) or any(size not in (1, full) for size, full in pairs):
         raise ValueError(
-            f"{name} has shape {value.shape}, but {shape} is that of {whose}; "
-            f"pass a {name} that broadcasts to it, such as one of shape {shape[-1:]}"
+            f"{name} has shape {value.shape}, but must broadcast to {shape}, the shape of {whose}; "
+            f"pass one of shape {shape[-1:]}, for example"
         )
 
 

@@ -6,6 +6,7 @@ to where it was, and XLA cancels the two moves.
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -68,3 +69,8 @@ def as_in_memory(array: jax.Array, trailing: int) -> jax.Array:
 
 def with_row_last(array: jax.Array, trailing: int) -> jax.Array:
     return jnp.moveaxis(array, -1 - trailing, -1)
+
+
+def places(shape: Shape, axis: int, first: Any = 0) -> jax.Array:
+    """Each element's index along `axis`, counted from `first`."""
+    return jax.lax.broadcasted_iota(jnp.int32, shape, axis % len(shape)) + first

@@ -12,11 +12,12 @@ import jax
 import jax.numpy as jnp
 
 from jax_ops._src.core import checks
+from jax_ops._src.core.layout import places
 from jax_ops._src.core.signature import Arrays
 
 _MOMENTS = ("count", "mean", "deviations")
 _EXPONENTIALS = ("level", "exponentials")
-FIELDS = {
+_PUBLIC_FIELDS = {
     "sum": ("sum",),
     "mean": ("sum", "count"),
     "sum_squares": ("squares",),
@@ -29,6 +30,9 @@ FIELDS = {
     "argmin": ("min", "argmin"),
     "var": _MOMENTS,
     "logsumexp": _EXPONENTIALS,
+}
+PUBLIC = tuple(_PUBLIC_FIELDS)
+FIELDS = _PUBLIC_FIELDS | {
     # Only other operations ask for these. The sum of exp(x - level) is "exponentials".
     "level": _EXPONENTIALS,
     "exponentials": _EXPONENTIALS,
@@ -36,10 +40,10 @@ FIELDS = {
     "abs_argmax": ("abs_max", "abs_argmax"),
     "count": ("count",),
 }
-PUBLIC = tuple(FIELDS)[:12]
 INDEX_OF = {"max": "argmax", "min": "argmin", "abs_max": "abs_argmax"}
 INDICES = tuple(INDEX_OF.values())
 NO_INDEX = 2**31 - 1
+"""Loses every tie. A row that keeps nothing has index 0, which is `NO_INDEX % NO_INDEX`."""
 _IDENTITY = {"max": -math.inf, "min": math.inf, "abs_max": 0}
 # Plain JAX works these out again for higher derivatives, so nothing flows back through them.
 ONLY_SAVED = ("count", "level", "exponentials")
@@ -89,8 +93,7 @@ def fields_of(names: Iterable[str]) -> tuple[str, ...]:
 
 def first_kept(mask: jax.Array, axis: int) -> jax.Array:
     """`NO_INDEX` where the mask keeps nothing."""
-    places = jax.lax.broadcasted_iota(jnp.int32, mask.shape, axis % mask.ndim)
-    return jnp.where(mask, places, NO_INDEX).min(axis)
+    return jnp.where(mask, places(mask.shape, axis), NO_INDEX).min(axis)
 
 
 def among_kept(parts: Arrays, first: jax.Array) -> Arrays:
@@ -129,8 +132,7 @@ def reduce(x: jax.Array, name: str, axis: int, mask: jax.Array | None) -> jax.Ar
         if mask is not None:
             tied = first_kept(jnp.broadcast_to(mask, x.shape), axis) % NO_INDEX
             first = jnp.where((keys == least).all(axis), tied, first)
-        places = jax.lax.broadcasted_iota(jnp.int32, x.shape, axis % x.ndim)
-        is_first = places == jnp.expand_dims(first, axis)
+        is_first = places(x.shape, axis) == jnp.expand_dims(first, axis)
         return first if name in INDICES else jnp.where(is_first, keys, 0).sum(axis)
     match name:
         case "count":

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_ops._src.core.native import extension
-from jax_ops._src.core.signature import Shape
+from jax_ops._src.core.signature import Shape, Shaped
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,9 @@ class Folding:
     def fold_shape(self, shape: Shape) -> Shape:
         folded = (math.prod(shape[axis] for axis in run) for run in self.runs)
         return (*folded, *shape[len(self.leading) :])
+
+    def fold_type(self, like: Shaped) -> Shaped:
+        return jax.ShapeDtypeStruct(self.fold_shape(like.shape), like.dtype)
 
     def fold(self, array: jax.Array) -> jax.Array:
         """A free reshape, unless there were too many runs and some had to be merged by force."""

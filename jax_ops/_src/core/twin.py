@@ -3,7 +3,9 @@
 import contextvars
 import functools
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
+
+from jax_ops._src.core.operation import Operation
 
 Arguments = ParamSpec("Arguments")
 Returned = TypeVar("Returned")
@@ -14,6 +16,11 @@ _plain = contextvars.ContextVar("plain", default=False)
 def wants_plain() -> bool:
     """Whether the public function that asks was called through its twin."""
     return _plain.get()
+
+
+def chosen(operation: Operation[Any]) -> Callable[..., Any]:
+    """The operation, or its plain definition for a twin."""
+    return operation.plain if wants_plain() else operation
 
 
 def plain_twin(function: Callable[Arguments, Returned]) -> Callable[Arguments, Returned]:

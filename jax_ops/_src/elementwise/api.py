@@ -9,10 +9,12 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_ops._src.core import checks
+from jax_ops._src.core.naming import named
 from jax_ops._src.elementwise.arguments import compute
 from jax_ops._src.elementwise.spec import Modes, parse
 
 
+@named
 def permute(
     x: ArrayLike,
     order: str | Sequence[int] | None,
@@ -44,6 +46,7 @@ def permute(
     return compute([x], [modes], [scale], [unary], "add", dtype)
 
 
+@named
 def elementwise(
     spec: str,
     *operands: ArrayLike,

@@ -103,11 +103,11 @@ def compute(
             "pass 'identity', 'conj' or 'neg', and 'add' or 'mul'"
         )
     terms = tuple(Term(*each) for each in zip(modes, functions, joins, strict=True))
-    function = primitives.forward.plain if twin.wants_plain() else primitives.forward
-    return _run(arrays, function, Formula(terms, dtype, wide))
+    function = twin.chosen(primitives.forward)
+    return _elementwise(arrays, function, Formula(terms, dtype, wide))
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2), inline=True)
-def _run(arrays: Arrays, function: Callable[..., Arrays], formula: Formula) -> jax.Array:
+def _elementwise(arrays: Arrays, function: Callable[..., Arrays], formula: Formula) -> jax.Array:
     scales = {n: a.astype(formula.wide) for n, a in arrays.items() if n.startswith("scale")}
     return function(arrays | scales, ["y"], formula)["y"]

@@ -7,12 +7,14 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_ops._src.core import checks, twin
+from jax_ops._src.core.naming import named
 from jax_ops._src.loss import arguments, primitives
 from jax_ops._src.loss.reference import LossOptions
 from jax_ops._src.matmul.arguments import read_precision
 from jax_ops._src.matmul.reference import ProductOptions
 
 
+@named
 def linear_cross_entropy(
     x: ArrayLike,
     weight: ArrayLike,
@@ -80,9 +82,8 @@ def linear_cross_entropy(
     """
     optional = {"bias": bias, "token_weights": token_weights}
     if isinstance(labels, np.ndarray) and labels.dtype in (np.int64, np.uint64):
-        labels = labels.clip(
-            -(2**31) * (labels.dtype == np.int64), 2**31 - 1
-        )  # Or JAX may wrap them.
+        lowest = -(2**31) if labels.dtype == np.int64 else 0
+        labels = labels.clip(lowest, 2**31 - 1)  # Or JAX may wrap them.
     given = {"x": x, "weight": weight, "labels": labels}
     given |= {name: value for name, value in optional.items() if value is not None}
     arrays = {name: checks.array(name, value) for name, value in given.items()}
@@ -118,8 +119,8 @@ def linear_cross_entropy(
         checks.flag("low_memory", low_memory),
         checks.flag("return_stats", return_stats),
     )
-    function = primitives.forward.plain if twin.wants_plain() else primitives.forward
-    return arguments.run(arrays, function, request)
+    function = twin.chosen(primitives.forward)
+    return arguments.cross_entropy(arrays, function, request)
 
 
 def _vocab_size(given: Any, columns: Any) -> int | None:

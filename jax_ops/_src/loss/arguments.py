@@ -121,7 +121,7 @@ def _parameters(arrays: Arrays, wide: Any) -> Arrays:
 
 # Jitted so that an eager call is one dispatch, whatever surrounds the primitive.
 @functools.partial(jax.jit, static_argnums=(1, 2), inline=True)
-def run(arrays: Arrays, function: Callable[..., Arrays], request: Request) -> Any:
+def cross_entropy(arrays: Arrays, function: Callable[..., Arrays], request: Request) -> Any:
     options, wide, labels = request.options, request.options.product.wide, arrays["labels"]
     size = options.vocab_size or arrays["weight"].shape[options.product.b_axes.index("n")]
     is_ignored = _equals(labels, request.ignore_index)

@@ -13,11 +13,12 @@ import jax.numpy as jnp
 
 from jax_ops._src.core import native
 from jax_ops._src.core.checks import DType
+from jax_ops._src.core.layout import places
 from jax_ops._src.core.signature import Arrays, sum_to
 from jax_ops._src.loss import statistics
 from jax_ops._src.loss.statistics import Vocabulary
 from jax_ops._src.matmul.chunks import Chunk
-from jax_ops._src.matmul.reference import ProductOptions, contract, places
+from jax_ops._src.matmul.reference import ProductOptions, contract
 
 
 class RowCotangents(NamedTuple):

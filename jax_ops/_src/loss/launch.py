@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
@@ -60,6 +60,19 @@ def _cotangents_of_total(found: Arrays, weights: jax.Array, options: LossOptions
     return jax.grad(lambda terms: reference.token_losses(terms, weights, options).sum())(terms)
 
 
+def _beside_a_weight() -> int:
+    """The bytes for a chunk that leaves room for a copy of the weight."""
+    return KEEPING_BYTES * 13 // 16
+
+
+def _fits_as_one(whole: Chunk, size: int, budget: int) -> bool:
+    """One chunk needs no float32 sum of the weight's gradient, and may have its room."""
+    gradient = whole.results.get("d_b")
+    return (
+        gradient is not None and budget < size <= 4 * math.prod(gradient.shape) + _beside_a_weight()
+    )
+
+
 def _with_slopes(
     whole: Chunk, vocabulary: Vocabulary, names: list[str], options: LossOptions
 ) -> Arrays:
@@ -67,8 +80,11 @@ def _with_slopes(
     product, platform = options.product, vocabulary.shard.platform
     keeps_logits = gradients.needs_logits(whole, options.terms, platform)
     dtype = gradients.factor_dtype(product, platform)
-    # bfloat16 has float32's range, so no cotangent needs the gradient to be kept wider.
-    may_round_early = dtype == whole.operands["b"].dtype == jnp.bfloat16
+    # bfloat16 has float32's range, so no cotangent needs the gradient to be kept wider. But label
+    # smoothing's share comes later, and nearly cancels it for rare tokens.
+    may_round_early = (
+        dtype == whole.operands["b"].dtype == jnp.bfloat16 and not options.label_smoothing
+    )
 
     def compute(chunk: Chunk) -> Arrays:
         tokens, weights = reference.without_garbage(chunk.operands), chunk.operands["token_weights"]
@@ -95,9 +111,8 @@ def _with_slopes(
         token_bytes = max(
             whole.extent("n") * column_bytes, 4 * whole.extent("k") * product.wide.itemsize
         )
-        # XLA puts a chunk that fits in the buffer of the weight's gradient. A larger one leaves
-        # room for a copy of the weight.
-        shape, budget = (*whole.leading, whole.extent("m")), KEEPING_BYTES * 13 // 16
+        # XLA puts a chunk that fits in the buffer of the weight's gradient.
+        shape, budget = (*whole.leading, whole.extent("m")), _beside_a_weight()
         # Two chunks make no loop, and XLA would hold both at once.
         if math.prod(shape) * token_bytes > 2 * KEEPING_BYTES:
             budget = min(max(whole.operands["b"].nbytes, budget), KEEPING_BYTES)
@@ -105,18 +120,13 @@ def _with_slopes(
             name: jax.ShapeDtypeStruct(shape, jnp.int32 if name == "argmax" else product.wide)
             for name in names
         }
-        choose: Callable[[Chunk], chunks.Cut] = functools.partial(
+        types = {**whole.results, **per_token}
+        if may_round_early and _fits_as_one(whole, math.prod(shape) * token_bytes, budget):
+            types["d_b"] = jax.ShapeDtypeStruct(types["d_b"].shape, dtype)
+            budget = math.prod(shape) * token_bytes
+        choose = functools.partial(
             chunks.best_cut, sides="m", element_bytes=token_bytes, budget=budget
         )
-        types = {**whole.results, **per_token}
-        if may_round_early and "d_b" in types:
-            # One chunk needs no float32 sum of the weight's gradient, and may have its room.
-            room = math.prod(types["d_b"].shape) * product.wide.itemsize
-            if budget < math.prod(shape) * token_bytes <= room + KEEPING_BYTES * 13 // 16:
-                types["d_b"], choose = (
-                    jax.ShapeDtypeStruct(types["d_b"].shape, dtype),
-                    lambda _: None,
-                )
         found = chunks.over_cuts(compute, whole._replace(results=types), choose, {})
         found |= {name: found[name].astype(like.dtype) for name, like in whole.results.items()}
         if keeps_logits or not options.label_smoothing:

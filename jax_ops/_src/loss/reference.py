@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_ops._src.core import reductions
+from jax_ops._src.core.layout import places
 from jax_ops._src.core.signature import Arrays, Shape
 from jax_ops._src.matmul import reference
 from jax_ops._src.matmul.reference import ProductOptions
@@ -64,11 +65,11 @@ def _statistics(operands: Arrays, options: LossOptions) -> Arrays:
     product = options.product
     factors = {"a": without_garbage(operands), "b": operands["b"]}
     if options.vocab_size is not None:
-        counts = reference.places(operands["b"].shape, product.b_axes.index("n") - 2)
+        counts = places(operands["b"].shape, product.b_axes.index("n") - 2)
         factors["b"] = jnp.where(counts < options.vocab_size, operands["b"], 0)
     rounded = {name: array.astype(product.product_dtype) for name, array in factors.items()}
     logits = reference.epilogue(reference.multiply(rounded, product), operands, product)
-    columns = reference.places(logits.shape, -1)
+    columns = places(logits.shape, -1)
     mask = None if options.vocab_size is None else columns < options.vocab_size
 
     def reduced(values: jax.Array, name: str) -> jax.Array:

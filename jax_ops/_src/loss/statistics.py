@@ -11,12 +11,13 @@ import jax
 import jax.numpy as jnp
 
 from jax_ops._src.core import checks, reductions
+from jax_ops._src.core.layout import places
 from jax_ops._src.core.partitioning import Shard
 from jax_ops._src.core.signature import Arrays
 from jax_ops._src.loss.reference import PARAMETERS
 from jax_ops._src.matmul import kernel
 from jax_ops._src.matmul.chunks import Chunk
-from jax_ops._src.matmul.reference import epilogue, places
+from jax_ops._src.matmul.reference import epilogue
 
 
 class Vocabulary(NamedTuple):
@@ -48,7 +49,7 @@ class Vocabulary(NamedTuple):
     def label_columns(self, operands: Arrays) -> jax.Array:
         """A label that is elsewhere gets a column past any."""
         columns = operands["labels"] - self.first
-        return jnp.where((columns >= 0) & (columns < self.count), columns, 2**31 - 1)
+        return jnp.where((columns >= 0) & (columns < self.count), columns, reductions.NO_INDEX)
 
 
 def run_kernel(chunk: Chunk, vocabulary: Vocabulary, per_token: Arrays, **wanted: Any) -> Arrays:

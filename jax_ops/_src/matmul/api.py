@@ -7,9 +7,11 @@ import jax
 from jax.typing import ArrayLike
 
 from jax_ops._src.core import checks, reductions
+from jax_ops._src.core.naming import named
 from jax_ops._src.matmul.arguments import prepare
 
 
+@named
 def matmul_reduce(
     a: ArrayLike,
     b: ArrayLike,
@@ -81,6 +83,7 @@ def matmul_reduce(
     return (result, values["product"]) if extra else result
 
 
+@named
 def matmul_softmax(
     a: ArrayLike,
     b: ArrayLike,
@@ -117,6 +120,7 @@ def matmul_softmax(
     ).normalize(epsilon=None)
 
 
+@named
 def matmul_layer_norm(
     a: ArrayLike,
     b: ArrayLike,

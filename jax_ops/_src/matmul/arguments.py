@@ -52,8 +52,8 @@ class Call(NamedTuple):
     def run(
         self, operation: Operation[Options], results: tuple[str, ...], options: Options
     ) -> Arrays:
-        function = operation.plain if twin.wants_plain() else operation
-        return _run(self.operands, function, results, options, self.options, self.dtype)
+        function = twin.chosen(operation)
+        return _product(self.operands, function, results, options, self.options, self.dtype)
 
 
 def prepare(
@@ -172,7 +172,7 @@ def require_indexable(shape: Shape) -> None:
 
 # Jitted so that an eager call is one dispatch, whatever reshapes and casts surround the primitive.
 @functools.partial(jax.jit, static_argnums=(1, 2, 3, 4, 5), inline=True)
-def _run(
+def _product(
     operands: Arrays,
     function: Callable[..., Arrays],
     results: tuple[str, ...],

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from jax_ops._src.core import reductions
 from jax_ops._src.core.backward import cotangents_in
+from jax_ops._src.core.layout import places
 from jax_ops._src.core.signature import Arrays, Shape, Shaped, sum_to
 from jax_ops._src.core.unary import UNARY
 from jax_ops._src.matmul import reference
@@ -34,12 +35,12 @@ def _of_one(result: str, chunk: Chunk) -> Arrays:
     rank, size = len(chunk.leading), chunk.extent(options.reduced)
     shape = (*chunk.leading, chunk.extent(options.kept), chosen.shape[-1])
     chosen = jnp.broadcast_to(chosen - corner[options.reduced], shape)
-    place = {options.kept: reference.places(shape, -2), options.reduced: chosen.clip(0, size - 1)}
+    place = {options.kept: places(shape, -2), options.reduced: chosen.clip(0, size - 1)}
 
     def places_in(name: str, like: Shaped) -> tuple[tuple[jax.Array, ...], Shape]:
         """Where each element is, and the array's shape, both without K."""
         core = zip(options.axes_of(name), like.shape[rank:], strict=True)
-        axes = [(reference.places(shape, axis), n) for axis, n in enumerate(like.shape[:rank])]
+        axes = [(places(shape, axis), n) for axis, n in enumerate(like.shape[:rank])]
         axes += [(place[axis], n) for axis, n in core if axis != "k"]
         return tuple(index * int(n > 1) for index, n in axes), tuple(n for _, n in axes)
 

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax_ops._src.core import reductions
 from jax_ops._src.core.backward import cotangents_in
 from jax_ops._src.core.checks import DType
+from jax_ops._src.core.layout import places
 from jax_ops._src.core.partitioning import Shard
 from jax_ops._src.core.signature import Arrays, Shaped, sum_to
 from jax_ops._src.matmul import extremes, kernel, launch, reference
@@ -169,7 +170,7 @@ def _cotangent(values: jax.Array, chunk: Chunk, shard: Shard) -> jax.Array:
             return _softmax(chunk, jnp.ones((), options.wide), options.wide, shard)
         if name == "prod":
             return _product_of_others(values, mask, chunk, shard)
-        index = reference.places(values.shape, options.axis, corner[options.reduced])
+        index = places(values.shape, options.axis, corner[options.reduced])
         return reductions.slope(name, values, per_row, index)
 
     total = jnp.zeros_like(values) + reductions.cotangent(per_row, slope)
@@ -185,5 +186,5 @@ def _product_of_others(
     options = chunk.options
     own, pullback = jax.vjp(lambda x: reductions.reduce(x, "prod", options.axis, mask), values)
     parts = shard.gather(options.reduced, own[None], 0)
-    is_own = reference.places(parts.shape, 0) == shard.first(options.reduced, 1)
+    is_own = places(parts.shape, 0) == shard.first(options.reduced, 1)
     return pullback(jnp.where(is_own, 1, parts).prod(0))[0]

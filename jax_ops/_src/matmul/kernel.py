@@ -121,7 +121,7 @@ def call(
     values = native.call(
         "matmul_reduce",
         folded,
-        {n: jax.ShapeDtypeStruct(folding.fold_shape(a.shape), a.dtype) for n, a in made.items()},
+        {n: folding.fold_type(a) for n, a in made.items()},
         workspace_bytes=list_bytes,
         in_place={"earlier": "product"} if again else None,
         k=np.int64(k),

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from jax_ops._src.core import reductions
 from jax_ops._src.core.checks import DType
+from jax_ops._src.core.layout import places
 from jax_ops._src.core.partitioning import Shard
 from jax_ops._src.core.signature import Arrays, Shaped
 from jax_ops._src.matmul import kernel, reference
@@ -68,9 +69,9 @@ def _first_kept(operands: Arrays, options: ProductOptions, corner: Corner) -> ja
     mask = jnp.broadcast_to(mask, (*mask.shape[:-1], options.size_of(options.reduced, operands)))
     first = reductions.first_kept(mask, -1)
     if options.exclude_diagonal:
-        others = mask & (reference.places(mask.shape, -1) != first[..., None])
+        others = mask & (places(mask.shape, -1) != first[..., None])
         rows = (1,) * (rank - 2) + (options.size_of(options.kept, operands),)
-        diagonal = reference.places(rows, -1, corner[options.kept] - start)
+        diagonal = places(rows, -1, corner[options.kept] - start)
         first = jnp.where(first == diagonal, reductions.first_kept(others, -1), first)
     return jnp.where(first == reductions.NO_INDEX, first, first + start)
 

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from jax_ops._src.core import reductions
 from jax_ops._src.core.checks import DType
+from jax_ops._src.core.layout import places
 from jax_ops._src.core.signature import Arrays, Shape
 from jax_ops._src.core.unary import UNARY
 
@@ -123,10 +124,6 @@ def negated(operands: Arrays, options: ProductOptions) -> Arrays:
         return operands | {"gain": -one}
     bias = {"bias": -operands["bias"]} if "bias" in operands else {}
     return operands | {"scale": -operands.get("scale", one)} | bias
-
-
-def places(shape: Shape, axis: int, first: Any = 0) -> jax.Array:
-    return jax.lax.broadcasted_iota(jnp.int32, shape, axis % len(shape)) + first
 
 
 def mask_of(

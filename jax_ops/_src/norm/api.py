@@ -5,9 +5,11 @@ from typing import Any
 
 from jax.typing import ArrayLike, DTypeLike
 
+from jax_ops._src.core.naming import named
 from jax_ops._src.norm.arguments import normalize
 
 
+@named
 def rms_norm(
     x: ArrayLike,
     weight: ArrayLike | None = None,
@@ -69,6 +71,7 @@ def rms_norm(
     )
 
 
+@named
 def layer_norm(
     x: ArrayLike,
     weight: ArrayLike | None = None,
@@ -107,6 +110,7 @@ def layer_norm(
     )
 
 
+@named
 def add_rms_norm(
     x: ArrayLike,
     residual: ArrayLike,
@@ -163,6 +167,7 @@ def add_rms_norm(
     )
 
 
+@named
 def add_layer_norm(
     x: ArrayLike,
     residual: ArrayLike,

@@ -71,7 +71,7 @@ def normalize(
         quantize=None if quantize_to is None else quantize.checked_type(quantize_to),
     )
     key = _checked_key(dropout_key, options.dropout_rate) if options.dropout_rate else None
-    return _run(
+    return _norm(
         arrays, key, axes, options, checks.flag("return_stats", return_stats), twin.wants_plain()
     )
 
@@ -106,7 +106,7 @@ def _check_parameter(name: str, shape: Shape, x_shape: Shape, axes: tuple[int, .
 
 # Jitted so that an eager call is one dispatch, whatever reshapes and casts surround the primitive.
 @functools.partial(jax.jit, static_argnums=(2, 3, 4, 5), inline=True)
-def _run(
+def _norm(
     arrays: Arrays,
     key: jax.Array | None,
     axes: tuple[int, ...],

@@ -88,7 +88,7 @@ def _along_rows(
     values = native.call(
         target,
         {name: folding.fold(operand) for name, operand in operands.items()},
-        {n: jax.ShapeDtypeStruct(folding.fold_shape(a.shape), a.dtype) for n, a in made.items()},
+        {n: folding.fold_type(a) for n, a in made.items()},
         workspace_bytes=native.extension.norm_workspace_bytes(
             gpu=native.runs_gpu_kernels(platform),
             groups=folding.groups,

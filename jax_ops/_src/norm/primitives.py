@@ -7,12 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_ops._src.core import derivatives
+from jax_ops._src.core.backward import BackwardOptions, Gradient
 from jax_ops._src.core.operation import Operation
 from jax_ops._src.core.partitioning import Shard
 from jax_ops._src.core.signature import Arrays, Result, Shaped, Signature
 from jax_ops._src.norm import reference
 from jax_ops._src.norm.launch import PARAMETERS, STATISTICS, launch
-from jax_ops._src.norm.reference import ADDENDS, BackwardOptions, Gradient, NormOptions
+from jax_ops._src.norm.reference import ADDENDS, NormOptions
 
 _ROW = ("width",)
 
@@ -57,7 +58,7 @@ def _backward(
     operands: Arrays, results: Mapping[str, Shaped], options: BackwardOptions, shard: Shard
 ) -> Arrays:
     plain = functools.partial(reference.backward, operands, results, options)
-    return launch("norm_backward", operands, results, options.norm, shard.platform, plain)
+    return launch("norm_backward", operands, results, options.forward, shard.platform, plain)
 
 
 forward = Operation("norm", _forward_signature, reference.forward, _forward)

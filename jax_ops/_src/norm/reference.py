@@ -6,6 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jax_ops._src.core.backward import BackwardOptions
 from jax_ops._src.core.checks import DType, accumulator
 from jax_ops._src.core.signature import Arrays
 from jax_ops._src.norm import dropout, quantize
@@ -26,17 +27,6 @@ class NormOptions(NamedTuple):
     @property
     def wide(self) -> DType:
         return accumulator(self.total_dtype)
-
-
-class Gradient(NamedTuple):
-    name: str
-    dtype: DType
-    summed: tuple[int, ...]
-
-
-class BackwardOptions(NamedTuple):
-    norm: NormOptions
-    gradients: tuple[Gradient, ...]
 
 
 ADDENDS = ("x", "x_bias", "residual")
@@ -84,14 +74,14 @@ def pushforward(
 
 
 def backward(operands: Arrays, _: Collection[str], options: BackwardOptions) -> Arrays:
-    wide = _widened(operands, options.norm)
-    normalized, inv_std = _normalized(wide, options.norm), wide["inv_std"][..., None]
+    wide = _widened(operands, options.forward)
+    normalized, inv_std = _normalized(wide, options.forward), wide["inv_std"][..., None]
     d_y = wide["d_y"] if "d_y" in wide else jnp.zeros_like(normalized)
-    scaled = _scaled(d_y, wide, options.norm)
+    scaled = _scaled(d_y, wide, options.forward)
     width = jnp.asarray(normalized.shape[-1], normalized.dtype)
 
     d_x = (scaled - normalized * (scaled * normalized).mean(-1, keepdims=True)) * inv_std
-    if options.norm.center:
+    if options.forward.center:
         d_x -= scaled.mean(-1, keepdims=True) * inv_std
     if "d_mean" in wide:
         d_x += wide["d_mean"][..., None] / width
@@ -101,7 +91,7 @@ def backward(operands: Arrays, _: Collection[str], options: BackwardOptions) -> 
         d_x += wide["d_total"]
 
     others = {"d_weight": d_y * normalized, "d_bias": d_y, "d_residual": d_x}
-    d_x = _dropped(d_x, operands, options.norm)
+    d_x = _dropped(d_x, operands, options.forward)
 
     def gradient(name: str, summed: tuple[int, ...]) -> jax.Array:
         return jnp.broadcast_to(others.get(name, d_x), d_x.shape).sum(summed, keepdims=True)

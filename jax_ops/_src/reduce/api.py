@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jax_ops._src.core import checks, layout, reductions, twin
+from jax_ops._src.core.naming import named
 from jax_ops._src.core.signature import Arrays
 from jax_ops._src.reduce import primitives, softmaxes
 from jax_ops._src.reduce.reference import ReduceOptions
@@ -17,6 +18,7 @@ from jax_ops._src.reduce.reference import ReduceOptions
 Axis = int | Sequence[int] | None
 
 
+@named
 def reduce(
     x: ArrayLike,
     op: str | Sequence[str],
@@ -61,13 +63,14 @@ def reduce(
                 f"op is {name!r}, but x has shape {shape} and axis is {axis}; "
                 "pass something to reduce"
             )
-    function = primitives.forward.plain if twin.wants_plain() else primitives.forward
+    function = twin.chosen(primitives.forward)
     found = _reduce(
         arrays, function, tuple(dict.fromkeys(names)), axes, checks.flag("keepdims", keepdims)
     )
     return found[names[0]] if isinstance(op, str) else tuple(found[name] for name in names)
 
 
+@named
 def softmax(x: ArrayLike, axis: Axis = -1, *, where: ArrayLike | None = None) -> jax.Array:
     """`jax.nn.softmax` in one pass.
 
@@ -84,10 +87,11 @@ def softmax(x: ArrayLike, axis: Axis = -1, *, where: ArrayLike | None = None) ->
       >>> jax_ops.softmax(jnp.zeros(3), where=jnp.array([True, False, True]))
       Array([0.5, 0. , 0.5], dtype=float32)
     """
-    function = softmaxes.forward.plain if twin.wants_plain() else softmaxes.forward
+    function = twin.chosen(softmaxes.forward)
     return _softmax(*_checked(x, where, axis), function, False)
 
 
+@named
 def log_softmax(x: ArrayLike, axis: Axis = -1, *, where: ArrayLike | None = None) -> jax.Array:
     """`jax.nn.log_softmax` in one pass.
 
@@ -97,7 +101,7 @@ def log_softmax(x: ArrayLike, axis: Axis = -1, *, where: ArrayLike | None = None
       >>> jax_ops.log_softmax(jnp.zeros(2)).round(3)
       Array([-0.693, -0.693], dtype=float32)
     """
-    function = softmaxes.forward.plain if twin.wants_plain() else softmaxes.forward
+    function = twin.chosen(softmaxes.forward)
     return _softmax(*_checked(x, where, axis), function, True)
 
 
@@ -107,9 +111,8 @@ def _checked(x: Any, where: Any, axis: Any) -> tuple[Arrays, tuple[int, ...]]:
     shape = arrays["x"].shape
     if where is not None:
         arrays["where"] = checks.mask("where", where, shape, "x")
-    return arrays, tuple(range(len(shape))) if axis is None else checks.axes(
-        "axis", axis, len(shape)
-    )
+    axes = tuple(range(len(shape))) if axis is None else checks.axes("axis", axis, len(shape))
+    return arrays, axes
 
 
 def _with_rank_of_x(arrays: Arrays) -> Arrays:

@@ -86,7 +86,7 @@ def _call(
     values = native.call(
         target,
         {name: folding.fold(operand) for name, operand in operands.items()},
-        {n: jax.ShapeDtypeStruct(folding.fold_shape(a.shape), a.dtype) for n, a in results.items()},
+        {n: folding.fold_type(a) for n, a in results.items()},
         workspace_bytes=native.runs_gpu_kernels(shard.platform) * workspace,
         row_axis=np.int64(folding.row_axis),
         is_log=options.is_log,

@@ -10,6 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jax_ops._src.core import checks, twin
+from jax_ops._src.core.naming import named
 from jax_ops._src.core.signature import Arrays
 from jax_ops._src.matmul.arguments import prepare, require_indexable
 from jax_ops._src.matmul.reference import ProductOptions
@@ -19,6 +20,7 @@ from jax_ops._src.search.reference import TopOptions
 _RESULTS = ("values", "indices")
 
 
+@named
 def matmul_top_k(
     a: ArrayLike,
     b: ArrayLike,
@@ -73,6 +75,7 @@ def matmul_top_k(
     return found["values"], found["indices"]
 
 
+@named
 def nearest_neighbors(
     queries: ArrayLike,
     points: ArrayLike,
@@ -129,7 +132,7 @@ def nearest_neighbors(
     )
     return _nearest(
         arrays,
-        primitives.forward.plain if twin.wants_plain() else primitives.forward,
+        twin.chosen(primitives.forward),
         TopOptions(product, _count(k, shape[-1], f"there are {shape[-1]} points"), True),
         checks.choice("metric", metric, ("euclidean", "sqeuclidean", "cosine")),
     )

@@ -7,11 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_ops._src.core.reductions import NO_INDEX
 from jax_ops._src.core.signature import Arrays
 from jax_ops._src.matmul import reference
 from jax_ops._src.matmul.reference import ProductOptions
 
-UNFILLED = np.int32(2**31 - 1)
+UNFILLED = np.int32(NO_INDEX)
 """The index of a place that nothing fills, until the whole axis's size replaces it."""
 
 
