@@ -29,7 +29,7 @@ void down_held_columns(const JAX_OPS_IN_PLACE Arguments norm, const Strips strip
     HeldColumns<T> columns(norm.space, strips, norm.x, norm.residual);
     columns.template hold_parameter<0>(norm.weight), columns.template hold_parameter<1>(norm.bias);
     if (norm.residual) columns.template hold_parameter<2>(norm.x_bias);
-    forward_down(norm, columns);
+    forward_down(vendor::first_argument(norm), columns);
   } else {
     HeldColumns<T> columns(norm.space, strips, norm.total, norm.d_y);
     columns.template hold_parameter<0>(norm.weight);
