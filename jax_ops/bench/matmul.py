@@ -20,12 +20,12 @@ _XLA: dict[str, Callable[..., Array]] = {
 }
 
 
-def _product(a: Array, b: Array) -> Array:
+def product(a: Array, b: Array) -> Array:
     summed_in = jnp.int32 if a.dtype == jnp.int8 else jnp.float32
     return jnp.einsum("mk,nk->mn", a, b, preferred_element_type=summed_in).astype(jnp.float32)
 
 
-def _case(
+def product_case(
     name: str,
     sizes: Sizes,
     ours: Callable[..., Any],
@@ -51,7 +51,7 @@ def reduction_case(op: str, sizes: Sizes, dtype: str = "bfloat16") -> Case:
     def ours(a: Array, b: Array) -> Array:
         return jax_ops.matmul_reduce(a, b, op, transpose_b=True)
 
-    return _case(op, sizes, ours, lambda a, b: _XLA[op](_product(a, b), 1), dtype)
+    return product_case(op, sizes, ours, lambda a, b: _XLA[op](product(a, b), 1), dtype)
 
 
 def _gradient(op: str, sizes: Sizes) -> Case:
@@ -65,63 +65,63 @@ def _gradient(op: str, sizes: Sizes) -> Case:
 
 def _variants(sizes: Sizes) -> Iterator[Case]:
     reduce = jax_ops.matmul_reduce
-    yield _case(
+    yield product_case(
         "max, b as (K, N),",
         sizes,
         lambda a, b: reduce(a, b, "max"),
-        lambda a, b: _product(a, b.T).max(1),
+        lambda a, b: product(a, b.T).max(1),
         b_as_kn=True,
     )
-    yield _case(
+    yield product_case(
         "max with bias",
         sizes,
         lambda a, b, c: reduce(a, b, "max", bias=c, transpose_b=True),
-        lambda a, b, c: (_product(a, b) + c[None]).max(1),
+        lambda a, b, c: (product(a, b) + c[None]).max(1),
         per_column=True,
     )
-    yield _case(
+    yield product_case(
         "max with where",
         sizes,
         lambda a, b, c: reduce(a, b, "max", where=c > 0, transpose_b=True),
-        lambda a, b, c: jnp.where(c[None] > 0, _product(a, b), -jnp.inf).max(1),
+        lambda a, b, c: jnp.where(c[None] > 0, product(a, b), -jnp.inf).max(1),
         per_column=True,
     )
-    yield _case(
+    yield product_case(
         "var",
         sizes,
         lambda a, b: reduce(a, b, "var", transpose_b=True),
-        lambda a, b: _product(a, b).var(1),
+        lambda a, b: product(a, b).var(1),
     )
 
-    yield _case(
+    yield product_case(
         "mean of gelu",
         sizes,
         lambda a, b: reduce(a, b, "mean", activation="gelu", transpose_b=True),
-        lambda a, b: jax.nn.gelu(_product(a, b)).mean(1),
+        lambda a, b: jax.nn.gelu(product(a, b)).mean(1),
     )
 
 
 def _stored(sizes: Sizes) -> Iterator[Case]:
     def with_product(a: Array, b: Array) -> tuple[Array, Array]:
-        product = _product(a, b)
-        return product.max(1), product.astype(a.dtype)
+        stored = product(a, b)
+        return stored.max(1), stored.astype(a.dtype)
 
     def layer_norm(a: Array, b: Array) -> Array:
-        return jax_ops.reference.layer_norm(_product(a, b), dtype=a.dtype)
+        return jax_ops.reference.layer_norm(product(a, b), dtype=a.dtype)
 
-    yield _case(
+    yield product_case(
         "max with return_product",
         sizes,
         lambda a, b: jax_ops.matmul_reduce(a, b, "max", transpose_b=True, return_product=True),
         with_product,
     )
-    yield _case(
+    yield product_case(
         "matmul_softmax",
         sizes,
         lambda a, b: jax_ops.matmul_softmax(a, b, transpose_b=True),
-        lambda a, b: jax.nn.softmax(_product(a, b)).astype(a.dtype),
+        lambda a, b: jax.nn.softmax(product(a, b)).astype(a.dtype),
     )
-    yield _case(
+    yield product_case(
         "matmul_layer_norm",
         sizes,
         lambda a, b: jax_ops.matmul_layer_norm(a, b, transpose_b=True),

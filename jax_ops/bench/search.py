@@ -9,29 +9,20 @@ import jax.numpy as jnp
 
 import jax_ops
 from jax_ops.bench.case import Case, Scale
+from jax_ops.bench.matmul import Sizes, product, product_case
 
 Array = jax.Array
-Sizes = tuple[int, int, int]
-
-
-def _product(a: Array, b: Array) -> Array:
-    return jnp.einsum("mk,nk->mn", a, b, preferred_element_type=jnp.float32)
 
 
 def _case(
     name: str, sizes: Sizes, dtype: str, ours: Callable[..., Any], xla: Callable[..., Any]
 ) -> Case:
-    m, n, k = sizes
-    inputs = [jax.ShapeDtypeStruct(shape, dtype) for shape in [(m, k), (n, k)]]
-    least_bytes = (m + n) * k * inputs[0].dtype.itemsize
-    return Case(
-        f"{name} {m}×{n}×{k} {dtype}", ours, xla, inputs, least_bytes, 2 * m * n * k, tolerance=0.15
-    )
+    return dataclasses.replace(product_case(name, sizes, ours, xla, dtype), tolerance=0.15)
 
 
 def _top(count: int, sizes: Sizes, dtype: str = "bfloat16", variant: str = "") -> Case:
     def plain(a: Array, b: Array) -> tuple[Array, ...]:
-        products = _product(a, b)
+        products = product(a, b)
         if count == 1:
             return products.max(1, keepdims=True), products.argmax(1, keepdims=True)
         return tuple(jax.lax.top_k(products, count))
@@ -67,7 +58,7 @@ def _neighbors(count: int, sizes: Sizes) -> Case:
             return jnp.sqrt(-scores), indices
         # By a product at the default precision, which is not exact.
         scores, indices = jax.lax.top_k(
-            2 * _product(queries, points) - jnp.square(points).sum(-1)[None], count
+            2 * product(queries, points) - jnp.square(points).sum(-1)[None], count
         )
         return jnp.sqrt(jnp.square(queries).sum(-1, keepdims=True) - scores), indices
 

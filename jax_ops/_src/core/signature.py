@@ -116,3 +116,11 @@ def sum_to(array: jax.Array, shape: Shape) -> jax.Array:
     """Undoes a broadcast. A sum comes back in the accumulator's dtype."""
     axes = [axis for axis, size in enumerate(shape) if size != array.shape[axis]]
     return jnp.sum(array.astype(accumulator(array.dtype)), axes, keepdims=True) if axes else array
+
+
+def resized(like: Shaped, axis: int | None, size: int, dtype: Any = None) -> Shaped:
+    """The type with `size` along `axis`, if there is one."""
+    shape = list(like.shape)
+    if axis is not None:
+        shape[axis] = size
+    return jax.ShapeDtypeStruct(shape, like.dtype if dtype is None else dtype)

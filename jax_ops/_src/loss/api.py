@@ -10,7 +10,7 @@ from jax_ops._src.core import checks, twin
 from jax_ops._src.core.naming import named
 from jax_ops._src.loss import arguments, primitives
 from jax_ops._src.loss.reference import LossOptions
-from jax_ops._src.matmul.arguments import read_precision
+from jax_ops._src.matmul.arguments import multiplied_as
 from jax_ops._src.matmul.reference import ProductOptions
 
 
@@ -92,23 +92,24 @@ def linear_cross_entropy(
     arrays |= arguments.scalars(scale=scale, softcap=softcap, temperature=temperature)
 
     dtype = checks.promote(arrays["x"].dtype, arrays["weight"].dtype)
-    rounded_to, exact = read_precision(precision)
-    factors = dtype if compute_dtype is None else checks.float_dtype("compute_dtype", compute_dtype)
-    factors = jax.numpy.dtype(rounded_to) if rounded_to and factors == np.float32 else factors
+    dtype = dtype if compute_dtype is None else checks.float_dtype("compute_dtype", compute_dtype)
+    factors, exact = multiplied_as(dtype, precision)
     product = ProductOptions(
         axis=-1,
         a_axes="mk",
         b_axes=b_axes,
         activation="identity" if softcap is None else "tanh",
         exclude_diagonal=False,
-        exact=exact and factors == np.float32,
+        exact=exact,
         wide=checks.accumulator(factors),
         product_dtype=factors,
     )
     options = LossOptions(
         product,
         token_axes=max(arrays["labels"].ndim, 1),
-        vocab_size=_vocab_size(vocab_size, arrays["weight"].shape[b_axes.index("n")]),
+        vocab_size=arguments.checked_vocab_size(
+            vocab_size, arrays["weight"].shape[b_axes.index("n")]
+        ),
         label_smoothing=checks.number("label_smoothing", label_smoothing, minimum=0, maximum=1),
         z_loss=checks.number("z_loss", z_loss, minimum=0),
     )
@@ -121,12 +122,3 @@ def linear_cross_entropy(
     )
     function = twin.chosen(primitives.forward)
     return arguments.cross_entropy(arrays, function, request)
-
-
-def _vocab_size(given: Any, columns: Any) -> int | None:
-    size = None if given is None else checks.integer("vocab_size", given)
-    if size is not None and (size < 1 or (isinstance(columns, int) and size > columns)):
-        raise ValueError(
-            f"vocab_size is {size}, but weight has {columns} classes; pass from 1 to {columns}"
-        )
-    return None if size == columns else size

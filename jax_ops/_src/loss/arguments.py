@@ -76,6 +76,15 @@ def check_arrays(arrays: Arrays, b_axes: str) -> None:
         checks.require_broadcast("token_weights", arrays["token_weights"], tokens, "the labels")
 
 
+def checked_vocab_size(given: Any, columns: Any) -> int | None:
+    size = None if given is None else checks.integer("vocab_size", given)
+    if size is not None and (size < 1 or (isinstance(columns, int) and size > columns)):
+        raise ValueError(
+            f"vocab_size is {size}, but weight has {columns} classes; pass from 1 to {columns}"
+        )
+    return None if size == columns else size
+
+
 def scalars(**given: Any) -> Arrays:
     """Those that change anything. Each may be traced, and if it is not, is checked."""
     found = {}

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax_ops._src.core import native
 from jax_ops._src.core.checks import DType
 from jax_ops._src.core.layout import places
-from jax_ops._src.core.signature import Arrays, sum_to
+from jax_ops._src.core.signature import Arrays, resized, sum_to
 from jax_ops._src.loss import statistics
 from jax_ops._src.loss.statistics import Vocabulary
 from jax_ops._src.matmul.chunks import Chunk
@@ -70,16 +70,14 @@ def with_clean_weight(
         array = vocabulary.without_padding(array, axes[name])
         return jnp.pad(array.astype(options.product_dtype) if name == "b" else array, padding)
 
-    def wider(name: str, like: Any) -> Any:
-        shape = list(like.shape)
-        shape[axes[name[2:]]] += missing
-        return jax.ShapeDtypeStruct(shape, like.dtype)
-
     along = [name for name in results if name.removeprefix("d_") in axes]
     found = compute(
         Chunk(
             operands | {name: padded(name, operands[name]) for name in axes if name in operands},
-            {**results, **{name: wider(name, results[name]) for name in along}},
+            {
+                **results,
+                **{name: resized(results[name], axes[name[2:]], width + missing) for name in along},
+            },
             options,
             corner,
         )
@@ -155,18 +153,15 @@ def with_uniform(found: Arrays, uniform: jax.Array, chunk: Chunk, vocabulary: Vo
     axes = {"d_b": options.b_axes.index("n") - 2, "d_bias": -1}
     summed = statistics.column_sum(chunk, vocabulary)
 
-    def one_column(name: str, like: Any) -> Any:
-        shape = list(like.shape)
-        if name in axes:
-            shape[axes[name]] = 1
-        return jax.ShapeDtypeStruct(shape, options.wide)
-
     shares = products(
         jnp.broadcast_to(uniform, (*chunk.leading, chunk.extent("m")))[..., None],
         None,
         Chunk(
             chunk.operands | {"b": summed if options.b_axes == "nk" else summed.swapaxes(-1, -2)},
-            {name: one_column(name, like) for name, like in chunk.results.items()},
+            {
+                name: resized(like, axes.get(name), 1, options.wide)
+                for name, like in chunk.results.items()
+            },
             options._replace(exact=True),
             chunk.corner,
         ),

@@ -14,8 +14,9 @@ from jax_ops._src.loss import gradients, reference, statistics
 from jax_ops._src.loss.gradients import RowCotangents
 from jax_ops._src.loss.reference import SLOPES, LossOptions
 from jax_ops._src.loss.statistics import Vocabulary
-from jax_ops._src.matmul import chunks, launch
+from jax_ops._src.matmul import chunks
 from jax_ops._src.matmul.chunks import Chunk
+from jax_ops._src.matmul.launch import corner_of
 
 KEEPING_BYTES = 1 << 30
 RECOMPUTING_BYTES = 208 << 20
@@ -27,7 +28,7 @@ _LARGEST_RISE = 55.0
 def _whole(
     operands: Arrays, results: Mapping[str, Shaped], options: LossOptions, shard: Shard
 ) -> tuple[Chunk, Vocabulary]:
-    corner = launch.corner_of(operands, options.product, shard)
+    corner = corner_of(operands, options.product, shard)
     whole = Chunk(operands, results, options.product, corner)
     return whole, Vocabulary.of(whole, options.vocab_size or shard.sizes["n"], shard)
 

@@ -9,8 +9,7 @@ import jax.numpy as jnp
 from jax_ops._src.core import reductions
 from jax_ops._src.core.layout import places
 from jax_ops._src.core.signature import Arrays, Shape
-from jax_ops._src.matmul import reference
-from jax_ops._src.matmul.reference import ProductOptions
+from jax_ops._src.matmul.reference import ProductOptions, epilogue, multiply
 
 STATISTICS = ("log_prob", "logsumexp", "mean_log_prob", "entropy")
 """Each token's differentiable results. The mean is over the vocabulary, for label smoothing."""
@@ -68,7 +67,7 @@ def _statistics(operands: Arrays, options: LossOptions) -> Arrays:
         counts = places(operands["b"].shape, product.b_axes.index("n") - 2)
         factors["b"] = jnp.where(counts < options.vocab_size, operands["b"], 0)
     rounded = {name: array.astype(product.product_dtype) for name, array in factors.items()}
-    logits = reference.epilogue(reference.multiply(rounded, product), operands, product)
+    logits = epilogue(multiply(rounded, product), operands, product)
     columns = places(logits.shape, -1)
     mask = None if options.vocab_size is None else columns < options.vocab_size
 

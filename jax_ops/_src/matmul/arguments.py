@@ -72,7 +72,7 @@ def prepare(
         given["scale"] = scale
     operands = {name: checks.array(name, value) for name, value in given.items()}
     dtype = _operand_dtype(operands["a"], operands["b"])
-    rounded_to, exact = read_precision(precision)
+    factors, exact = multiplied_as(dtype, precision)
     product_dtype = dtype if dtype in checks.FLOATS else np.dtype(np.float32)
     wide = checks.accumulator(product_dtype)
     rank = max(operands["a"].ndim, operands["b"].ndim, 2)
@@ -87,15 +87,14 @@ def prepare(
         b_axes="nk" if checks.flag("transpose_b", transpose_b) else "kn",
         activation=checks.choice("activation", activation, UNARY),
         exclude_diagonal=checks.flag("exclude_diagonal", exclude_diagonal),
-        exact=exact and dtype == np.float32,
+        exact=exact,
         wide=wide,
         product_dtype=product_dtype,
     )
     shape = _product_shape(operands, options)
     _check_epilogue(operands, shape)
     require_indexable(shape)
-    dtype = jnp.dtype(rounded_to) if rounded_to and dtype == np.float32 else dtype
-    return Call(operands, options, dtype, shape)
+    return Call(operands, options, factors, shape)
 
 
 def _operand_dtype(a: jax.Array, b: jax.Array) -> DType:
@@ -114,11 +113,18 @@ def _operand_dtype(a: jax.Array, b: jax.Array) -> DType:
     return checks.promote(*floats) if floats else np.dtype(np.int8)
 
 
-def read_precision(precision: Any) -> tuple[str | None, bool]:
+def multiplied_as(dtype: DType, precision: Any) -> tuple[DType, bool]:
+    """What operands of `dtype` are rounded to, and whether they are float32 with no TF32."""
+    rounded_to, exact = _read_precision(precision)
+    dtype = jnp.dtype(rounded_to) if rounded_to and dtype == np.float32 else dtype
+    return dtype, exact and dtype == np.float32
+
+
+def _read_precision(precision: Any) -> tuple[str | None, bool]:
     """What float32 operands are first rounded to, if anything, and whether TF32 is ruled out."""
     chosen = jax.config.jax_default_matmul_precision if precision is None else precision  # type: ignore[attr-defined]
     if isinstance(chosen, tuple | list) and len(chosen) == 2:
-        return None, any(read_precision(each)[1] for each in chosen)
+        return None, any(_read_precision(each)[1] for each in chosen)
     if isinstance(chosen, jax.lax.DotAlgorithm):
         name = jnp.dtype(chosen.lhs_precision_type).name
         is_rounded = name in _ROUNDED_TO.values() and chosen.num_primitive_operations == 1

@@ -7,13 +7,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jax_ops._src.core.signature import Arrays, Shape, Shaped
-from jax_ops._src.matmul.reference import ProductOptions
+from jax_ops._src.core.signature import Arrays, Shape, Shaped, resized
+from jax_ops._src.matmul.reference import Corner, ProductOptions
 
 BUDGET_BYTES = 128 << 20
 
-Corner = dict[str, Any]
-"""Where a part starts in the whole product, along "m" and "n"."""
 Axis = int | str
 """A leading axis by its number, or "m" or "n"."""
 
@@ -46,8 +44,7 @@ class Chunk(NamedTuple):
 
         def result(name: str, like: Shaped) -> Shaped:
             at = self.position(axis, name, like)
-            shape = [length if i == at else size for i, size in enumerate(like.shape)]
-            return jax.ShapeDtypeStruct(shape, self.options.wide if at is None else like.dtype)
+            return resized(like, at, length, self.options.wide if at is None else None)
 
         return Chunk(
             {name: operand(name, array) for name, array in self.operands.items()},

@@ -13,7 +13,7 @@ from jax_ops._src.core.backward import cotangents_in
 from jax_ops._src.core.checks import DType
 from jax_ops._src.core.layout import places
 from jax_ops._src.core.partitioning import Shard
-from jax_ops._src.core.signature import Arrays, Shaped, sum_to
+from jax_ops._src.core.signature import Arrays, Shaped, resized, sum_to
 from jax_ops._src.matmul import extremes, kernel, launch, reference
 from jax_ops._src.matmul.chunks import Chunk, over_chunks
 from jax_ops._src.matmul.reference import ProductOptions
@@ -58,13 +58,7 @@ def _of_sums(whole: Chunk, shard: Shard) -> Arrays:
         axis = whole.position(options.reduced, name, array)
         averaged[name] = array if axis is None else array.mean(axis, keepdims=True)
 
-    def shrunk(name: str, like: Shaped) -> Shaped:
-        axis = whole.position(options.reduced, name, like)
-        return jax.ShapeDtypeStruct(
-            [1 if i == axis else n for i, n in enumerate(like.shape)], like.dtype
-        )
-
-    types = {name: shrunk(name, like) for name, like in results.items()}
+    types = {n: resized(a, whole.position(options.reduced, n, a), 1) for n, a in results.items()}
     found = _by_recomputing(Chunk(averaged, types, options._replace(exact=True), corner), shard)
     return {
         name: jnp.broadcast_to(
@@ -157,7 +151,7 @@ def _softmax(chunk: Chunk, factor: jax.Array, dtype: DType, shard: Shard) -> jax
 def _cotangent(values: jax.Array, chunk: Chunk, shard: Shard) -> jax.Array:
     """Of the product's elements, from those of the results."""
     operands, _, options, corner = chunk
-    mask = reference.mask_of(values.shape, operands, options, (corner["m"], corner["n"]))
+    mask = reference.mask_of(values.shape, operands, options, corner)
 
     per_row = {
         name: jnp.expand_dims(array, options.axis)

@@ -1,7 +1,6 @@
 """One call of the product's kernel, with the operands in the form that it takes."""
 
 import math
-from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -12,7 +11,7 @@ from jax_ops._src.core import native, reductions, rows
 from jax_ops._src.core.checks import DType
 from jax_ops._src.core.signature import Arrays, Shaped
 from jax_ops._src.core.unary import UNARY
-from jax_ops._src.matmul.reference import ProductOptions
+from jax_ops._src.matmul.reference import Corner, ProductOptions
 
 # In the order of `Step` in cc/ops/matmul/arguments.h, and then the masks.
 _PER_ELEMENT = (
@@ -33,7 +32,7 @@ def call(
     operands: Arrays,
     options: ProductOptions,
     platform: str,
-    corner: Mapping[str, Any],
+    corner: Corner,
     *,
     fields: tuple[str, ...] = (),
     product: DType | None = None,
@@ -142,7 +141,7 @@ def call(
     return {name: unfolded(name) for name in made}
 
 
-def masks_of(operands: Arrays, options: ProductOptions, corner: Mapping[str, Any]) -> Arrays:
+def masks_of(operands: Arrays, options: ProductOptions, corner: Corner) -> Arrays:
     """As the kernel takes them: the diagonal is an index to leave out for each row."""
     masks: Arrays = {name: operands[name] for name in ("where", "left_out") if name in operands}
     if options.exclude_diagonal:

@@ -11,8 +11,7 @@ from jax_ops._src.core.layout import places
 from jax_ops._src.core.partitioning import Shard
 from jax_ops._src.core.signature import Arrays, Shaped
 from jax_ops._src.matmul import kernel, reference
-from jax_ops._src.matmul.chunks import Corner
-from jax_ops._src.matmul.reference import ProductOptions
+from jax_ops._src.matmul.reference import Corner, ProductOptions
 
 
 def corner_of(operands: Arrays, options: ProductOptions, shard: Shard) -> Corner:
@@ -95,7 +94,7 @@ def _parts(
     # A gradient takes "level" back to the kernel, whose product must then have the same bits.
     if not kernel.is_thin(operands, options, platform) or {"logsumexp", "level"} <= {*names}:
         return kernel.call(operands, options, platform, corner, fields=fields, product=product)
-    values, mask = reference.values_and_mask(operands, options, (corner["m"], corner["n"]))
+    values, mask = reference.values_and_mask(operands, options, corner)
     parts = {
         name: reductions.field(values, name, options.axis, mask)[..., None, :] for name in fields
     }

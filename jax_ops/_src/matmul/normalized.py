@@ -94,7 +94,7 @@ def _launch(
         values *= operands["weight"].astype(product.wide)
     if "offset" in operands:
         values += operands["offset"].astype(product.wide)
-    mask = reference.mask_of(values.shape, operands, product, (corner["m"], corner["n"]))
+    mask = reference.mask_of(values.shape, operands, product, corner)
     values = values if mask is None else jnp.where(mask, values, 0)
     return {"normalized": values.astype(product.product_dtype)}
 

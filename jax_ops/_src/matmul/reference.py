@@ -2,7 +2,7 @@
 
 import functools
 import string
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -16,6 +16,10 @@ from jax_ops._src.core.unary import UNARY
 
 DIFFERENTIABLE = ("a", "b", "scale", "bias", "residual")
 _PER_ELEMENT = ("bias", "residual", "where", "product", "weight", "offset", "left_out")
+
+Corner = Mapping[str, Any]
+"""Where a part starts in the whole product, along "m" and "n"."""
+WHOLE: Corner = {"m": 0, "n": 0}
 
 
 class ProductOptions(NamedTuple):
@@ -127,21 +131,20 @@ def negated(operands: Arrays, options: ProductOptions) -> Arrays:
 
 
 def mask_of(
-    shape: Shape, operands: Arrays, options: ProductOptions, first: tuple[Any, Any] = (0, 0)
+    shape: Shape, operands: Arrays, options: ProductOptions, corner: Corner = WHOLE
 ) -> jax.Array | None:
-    """`first` is where in the whole product a part of this shape starts."""
     mask = operands.get("where")
     if options.exclude_diagonal:
-        off_diagonal = places(shape, -2, first[0]) != places(shape, -1, first[1])
+        off_diagonal = places(shape, -2, corner["m"]) != places(shape, -1, corner["n"])
         mask = off_diagonal if mask is None else mask & off_diagonal
     return mask
 
 
 def values_and_mask(
-    operands: Arrays, options: ProductOptions, first: tuple[Any, Any] = (0, 0)
+    operands: Arrays, options: ProductOptions, corner: Corner = WHOLE
 ) -> tuple[jax.Array, jax.Array | None]:
     values = epilogue(multiply(operands, options), operands, options)
-    mask = mask_of(values.shape, operands, options, first)
+    mask = mask_of(values.shape, operands, options, corner)
     if mask is not None:
         values = jnp.broadcast_to(values, jnp.broadcast_shapes(values.shape, mask.shape))
     return values, mask

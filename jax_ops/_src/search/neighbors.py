@@ -15,8 +15,8 @@ from jax_ops._src.core import native
 from jax_ops._src.core.layout import places
 from jax_ops._src.core.signature import Arrays
 from jax_ops._src.matmul import kernel
-from jax_ops._src.matmul.chunks import Chunk, Corner, over_chunks
-from jax_ops._src.matmul.reference import ProductOptions, multiply
+from jax_ops._src.matmul.chunks import Chunk, over_chunks
+from jax_ops._src.matmul.reference import Corner, ProductOptions, multiply
 from jax_ops._src.search import reference, selection
 
 # Below either, differences take less time than the filter's own steps.

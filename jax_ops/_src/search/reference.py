@@ -9,8 +9,7 @@ import numpy as np
 
 from jax_ops._src.core.reductions import NO_INDEX
 from jax_ops._src.core.signature import Arrays
-from jax_ops._src.matmul import reference
-from jax_ops._src.matmul.reference import ProductOptions
+from jax_ops._src.matmul.reference import WHOLE, Corner, ProductOptions, negated, values_and_mask
 
 UNFILLED = np.int32(NO_INDEX)
 """The index of a place that nothing fills, until the whole axis's size replaces it."""
@@ -48,10 +47,8 @@ def distances_to(operands: Arrays, indices: jax.Array, options: ProductOptions) 
     return jnp.where(is_filled, -squares, -jnp.inf)
 
 
-def select(
-    operands: Arrays, k: int, options: ProductOptions, first: tuple[Any, Any] = (0, 0)
-) -> Arrays:
-    values, mask = reference.values_and_mask(operands, options, first)
+def select(operands: Arrays, k: int, options: ProductOptions, corner: Corner = WHOLE) -> Arrays:
+    values, mask = values_and_mask(operands, options, corner)
     values = nearness(values) if options.differences else values
     ranks = rank_of(values)
     lowest = np.iinfo(ranks.dtype).min
@@ -70,7 +67,7 @@ def as_returned(found: Arrays, columns: Any, options: TopOptions) -> Arrays:
 
 def forward(operands: Arrays, _: Iterable[str], options: TopOptions) -> Arrays:
     product = options.product
-    signed = operands if options.largest else reference.negated(operands, product)
+    signed = operands if options.largest else negated(operands, product)
     found = select(signed, options.k, product)
     if product.differences:  # Anew, so that a NaN elsewhere stays out of the gradient.
         found["values"] = distances_to(operands, found["indices"], product)

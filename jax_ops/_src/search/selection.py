@@ -6,8 +6,8 @@ import jax.numpy as jnp
 from jax_ops._src.core import native
 from jax_ops._src.core.signature import Arrays
 from jax_ops._src.matmul import kernel, launch
-from jax_ops._src.matmul.chunks import Chunk, Corner, over_chunks
-from jax_ops._src.matmul.reference import ProductOptions
+from jax_ops._src.matmul.chunks import Chunk, over_chunks
+from jax_ops._src.matmul.reference import Corner, ProductOptions
 from jax_ops._src.search import reference
 
 
@@ -27,7 +27,7 @@ def chunk_for(operands: Arrays, k: int, options: ProductOptions, corner: Corner)
 
 def by_sorting(operands: Arrays, k: int, options: ProductOptions, corner: Corner) -> Arrays:
     def select(chunk: Chunk) -> Arrays:
-        return reference.select(chunk.operands, k, options, (chunk.corner["m"], chunk.corner["n"]))
+        return reference.select(chunk.operands, k, options, chunk.corner)
 
     row_bytes = 4 * options.wide.itemsize * options.size_of("n", operands)
     return over_chunks(select, chunk_for(operands, k, options, corner), "m", row_bytes)
