@@ -1,5 +1,6 @@
 """Each layer against the stock one, option by option, with parameters swapped both ways."""
 
+import importlib
 import inspect
 
 import equinox
@@ -7,11 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import linen, nnx, serialization
+from flax import linen, serialization
 
 from jax_ops.layers import equinox as our_equinox
 from jax_ops.layers import linen as our_linen
-from jax_ops.layers import nnx as our_nnx
 from tests.support import BF16, F16, F32, F64, TOLERANCE, assert_same, normal, run_with
 
 KINDS = ["LayerNorm", "RMSNorm"]
@@ -40,6 +40,12 @@ LINEN_OPTIONS = [
 ]
 
 
+def both_nnx():
+    """Ours and the stock one. Flax 0.12.12's NNX does not import beside JAX 0.12."""
+    stock = pytest.importorskip("flax.nnx", exc_type=ImportError)
+    return importlib.import_module("jax_ops.layers.nnx"), stock
+
+
 def draw(dtype, shape=SHAPE):
     return normal(np.random.default_rng(0), shape, dtype, mean=0.5)
 
@@ -66,9 +72,13 @@ def assert_agree(ours, stock, parameters, x):
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(
-    ("ours", "stock"), [(our_nnx, nnx), (our_linen, linen), (our_equinox, equinox.nn)]
+    "modules",
+    [None, (our_linen, linen), (our_equinox, equinox.nn)],
+    ids=["nnx", "linen", "equinox"],
 )
-def test_arguments_and_defaults_are_the_stock_ones(ours, stock, kind):
+def test_arguments_and_defaults_are_the_stock_ones(modules, kind):
+    ours, stock = modules or both_nnx()
+
     def defaults(module):
         parameters = inspect.signature(getattr(module, kind).__init__).parameters
         return {name: parameter.default for name, parameter in parameters.items()}
@@ -79,6 +89,7 @@ def test_arguments_and_defaults_are_the_stock_ones(ours, stock, kind):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(("dtype", "options"), FLAX_OPTIONS, ids=str)
 def test_nnx(kind, dtype, options):
+    our_nnx, nnx = both_nnx()
     features = SHAPE[options.get("feature_axes", -1)]
     (ours, our_state), (stock, stock_state) = (
         nnx.split(getattr(module, kind)(features, rngs=nnx.Rngs(0), **flax_options(kind, options)))
@@ -123,6 +134,7 @@ def test_a_linen_model_swaps_checkpoints_both_ways():
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("case", ["mask", "axis_name", "complex", "integer"])
 def test_what_the_kernels_lack_is_the_stock_call(kind, case):
+    our_nnx, nnx = both_nnx()
     x = {"complex": draw(F32) * (1 + 2j), "integer": (9 * draw(F32)).astype("int32")}.get(
         case, draw(F32)
     )
