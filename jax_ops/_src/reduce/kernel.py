@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_ops._src.core import checks, native, reductions, rows
+from jax_ops._src.core import checks, layout, native, reductions, rows
 from jax_ops._src.core.signature import Arrays
 
 # What the kernel calls the results that it finishes, in cc/ops/reduce/arguments.h.
@@ -57,9 +57,7 @@ class Reduction:
         """With the parts in place of the reduced axes."""
         found = self._call(fields, fields)
         for name in found.keys() & reductions.INDICES if self._columns > 1 else ():
-            found[name] = found[name] * self.parts + jax.lax.broadcasted_iota(
-                jnp.int32, found[name].shape, found[name].ndim - 2
-            )
+            found[name] = found[name] * self.parts + layout.places(found[name].shape, -2)
         return {
             name: a.reshape(*self._outer, self.parts, *self._inner) for name, a in found.items()
         }

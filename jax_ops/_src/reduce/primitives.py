@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_ops._src.core import derivatives, reductions
+from jax_ops._src.core import derivatives, layout, reductions
 from jax_ops._src.core.backward import Backward
 from jax_ops._src.core.operation import Operation
 from jax_ops._src.core.partitioning import Shard
@@ -52,7 +52,7 @@ def _first_kept(operands: Arrays, options: ReduceOptions, shard: Shard) -> jax.A
     """For each result, without spreading the mask over the rows that share it."""
     shape, rank = jnp.broadcast_shapes(*(a.shape for a in operands.values())), len(options.axes)
     mask, sizes = operands["where"], shape[-rank:]
-    places = [jax.lax.broadcasted_iota(jnp.int32, mask.shape, mask.ndim + a) for a in options.axes]
+    places = [layout.places(mask.shape, a) for a in options.axes]
     kept = jnp.where(mask, _flat_index(places, sizes, options, shard), reductions.NO_INDEX)
     return jnp.broadcast_to(kept.min(options.axes), shape[:-rank])
 
@@ -78,10 +78,7 @@ def _forward(
         if name in reductions.INDICES:
             within = jnp.unravel_index(field, shape[run.start : run.stop])
             places = [
-                within[a - run.start]
-                if a in run
-                else jax.lax.broadcasted_iota(jnp.int32, field.shape, a)
-                for a in axes
+                within[a - run.start] if a in run else layout.places(field.shape, a) for a in axes
             ]
             field = _flat_index(places, [shape[axis] for axis in axes], options, shard)
         field = jnp.moveaxis(field, axes, range(len(axes)))
@@ -109,9 +106,7 @@ def _gradient(
     def slope(name: str) -> Any:
         if name == "logsumexp":
             return jnp.exp(x - per_row["level"]) / per_row["exponentials"]
-        places = [
-            jax.lax.broadcasted_iota(jnp.int32, x.shape, x.ndim + axis) for axis in options.axes
-        ]
+        places = [layout.places(x.shape, axis) for axis in options.axes]
         index = (
             _flat_index(places, x.shape[-len(places) :], options, shard)
             if name in reductions.INDEX_OF
