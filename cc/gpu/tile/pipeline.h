@@ -34,7 +34,6 @@ template <class Tile>
 struct Step {
   Row<Tile> row;
   int stage, number;
-  bool is_last;
 };
 
 template <class Tile, class T>
@@ -49,8 +48,8 @@ class Input {
   JAX_OPS_DEVICE explicit operator bool() const { return static_cast<bool>(window_); }
   JAX_OPS_DEVICE void advance() { window_.advance(); }
 
-  JAX_OPS_DEVICE void fetch(const Step<Tile>& step) const {
-    window_.visit([&](const auto& typed) { fetch(typed, step); });
+  JAX_OPS_DEVICE void fetch(const Step<Tile>& step, bool is_last) const {
+    window_.visit([&](const auto& typed) { fetch(typed, step, is_last); });
   }
 
   JAX_OPS_DEVICE PerPack<Tile, Stored> load(const Step<Tile>& step) const {
@@ -75,7 +74,7 @@ class Input {
 
  private:
   template <class Typed>
-  JAX_OPS_DEVICE void fetch(const Typed& from, const Step<Tile>& step) const {
+  JAX_OPS_DEVICE void fetch(const Typed& from, const Step<Tile>& step, bool is_last) const {
     using P = typename Typed::Stored;
     const Row<Tile>& row = step.row;
     const auto place = [&](int pack) { return stages_.template place<P>(step.stage, pack); };
@@ -90,7 +89,7 @@ class Input {
       });
     };
     if (!row.cuts_a_pack()) return copy([&](int pack) { return row.has(pack) ? Tile::kPack : 0; });
-    if (!step.is_last && from.view.row_stride != 0)
+    if (!is_last && from.view.row_stride != 0)
       return copy([&](int pack) { return vendor::bit_width(row.mask(pack)); });
     // The array may end within a pack, and memory checkers take even a short copy to read all of
     // it.
@@ -147,9 +146,10 @@ class Walk {
   template <class... Inputs>
   JAX_OPS_DEVICE void fetch(int step, int stage, Inputs&... inputs) const {
     if (step < team_.layout().steps) {
-      const Step<Tile> next{team_.row(step), stage, step, !team_.row(step + 1).elements};
+      const Step<Tile> next{team_.row(step), stage, step};
+      const bool is_last = !team_.row(step + 1).elements;
       const auto fetch_one = [&](auto& input) {
-        if (input) input.fetch(next), input.advance();
+        if (input) input.fetch(next, is_last), input.advance();
       };
       (fetch_one(inputs), ...);
     }

@@ -123,10 +123,9 @@ void form_crews(Packs& packs, const Load& load, int64_t span) {
   const int64_t wave = 3 * current_device().multiprocessors;
   const bool sorts = span * size_of(load.array.dtype) > kCachedBytes && pieces > 4 * wave &&
                      load.count * load.block_elements > 2 * span;
-  int64_t crews = sorts ? ceil_div(pieces, kLoadThreads) : pieces;
-  packs.crew_blocks = max<int64_t>(wave / crews, 1);
-  if (sorts) crews = max(crews, wave / packs.crew_blocks);
-  if (!sorts) packs.crew_blocks = 1;
+  const int64_t fewest = ceil_div(pieces, kLoadThreads);
+  packs.crew_blocks = sorts ? max<int64_t>(wave / fewest, 1) : 1;
+  const int64_t crews = sorts ? max(fewest, wave / packs.crew_blocks) : pieces;
   packs.crews = Divisor::of(crews), packs.crew_pieces = ceil_div(pieces, crews);
   while (span >> packs.key_shift > 1 << 16) ++packs.key_shift;
 }

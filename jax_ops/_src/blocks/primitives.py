@@ -160,8 +160,7 @@ def _define(
             of(n) if ad.is_undefined_primal(a) and not is_zero else None for n, a in named.items()
         ]
 
-    ad.primitive_jvps[operation.primitive] = jvp
-    ad.primitive_transposes[operation.primitive] = transpose
+    operation.use_rules(jvp=jvp, transpose=transpose)
 
 
 def _into_shared_array(

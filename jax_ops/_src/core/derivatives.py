@@ -95,8 +95,8 @@ def define(
         }
         return [summed.get(name) for name in operands]
 
-    ad.primitive_jvps[operation.primitive] = jvp
-    ad.primitive_transposes[tangent.primitive] = transpose
+    operation.use_rules(jvp=jvp)
+    tangent.use_rules(transpose=transpose)
 
 
 def _tangent_signature(primal: Signature) -> Signature:

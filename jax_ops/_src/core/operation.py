@@ -18,6 +18,7 @@ from jax_ops._src.core.signature import Arrays, Shaped, Signature
 
 Options = TypeVar("Options", bound=Hashable)
 Names = tuple[str, ...]
+Rule = Callable[..., Any]
 
 
 class Operation(Generic[Options]):
@@ -30,7 +31,8 @@ class Operation(Generic[Options]):
       kernel: makes one device's results from its operands, through `native.call`.
       steps: makes the results from other operations, whose derivatives then serve.
 
-    Derivatives are otherwise those of `plain`, until `derivatives.define` gives it its own.
+    Derivatives are otherwise those of `plain`, until `derivatives.define` or `use_rules` gives it
+    its own.
     """
 
     def __init__(
@@ -50,11 +52,20 @@ class Operation(Generic[Options]):
         primitive.multiple_results = True
         primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
         primitive.def_abstract_eval(self._abstract_eval)
-        ad.primitive_jvps[primitive] = self._jvp
-        ad.primitive_transposes[primitive] = self._transpose
-        batching.fancy_primitive_batchers[primitive] = self._batch
+        self.use_rules(jvp=self._jvp, transpose=self.plain_transpose, batch=self._batch)
         pe.dce_rules[primitive] = self._drop_unused
         mlir.register_lowering(primitive, self._lower)
+
+    def use_rules(
+        self, *, jvp: Rule | None = None, transpose: Rule | None = None, batch: Rule | None = None
+    ) -> None:
+        """Each takes JAX's arguments for such a rule, and `operands`, `results` and `options`."""
+        if jvp:
+            ad.primitive_jvps[self.primitive] = jvp
+        if transpose:
+            ad.primitive_transposes[self.primitive] = transpose
+        if batch:
+            batching.fancy_primitive_batchers[self.primitive] = batch
 
     def __call__(self, operands: Arrays, results: Iterable[str], options: Options) -> Arrays:
         results = tuple(results)
@@ -131,7 +142,7 @@ class Operation(Generic[Options]):
 
         return jax.jvp(function, ({name: named[name] for name in moving},), (moving,))
 
-    def _transpose(
+    def plain_transpose(
         self,
         cotangents: Sequence[Any],
         *arrays: Any,

@@ -12,7 +12,7 @@ from jax.experimental.custom_partitioning import custom_partitioning
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-from jax_ops._src.core import sharding
+from jax_ops._src.core import layout, sharding
 from jax_ops._src.core.checks import accumulator
 from jax_ops._src.core.signature import Arrays, Axes, Labels, Shaped
 
@@ -97,7 +97,7 @@ def partition(
     def without_padding(name: str, operand: jax.Array) -> jax.Array:
         for axis, label in enumerate(axes.operands[name]):
             if label is not None and label in padded - unsharded:
-                places = jax.lax.broadcasted_iota(jnp.int32, operand.shape, axis)
+                places = layout.places(operand.shape, axis)
                 left = axes.sizes[label] - jax.lax.axis_index(assignment[label]) * sizes[label]
                 operand = jnp.where(places < left, operand, jnp.zeros_like(operand))
         return operand

@@ -45,8 +45,6 @@ INDICES = tuple(INDEX_OF.values())
 NO_INDEX = 2**31 - 1
 """Loses every tie. A row that keeps nothing has index 0, which is `NO_INDEX % NO_INDEX`."""
 _IDENTITY = {"max": -math.inf, "min": math.inf, "abs_max": 0}
-# Plain JAX works these out again for higher derivatives, so nothing flows back through them.
-ONLY_SAVED = ("count", "level", "exponentials")
 _SAVED = {
     **{extreme: (index,) for extreme, index in INDEX_OF.items()},
     "mean": ("count",),
@@ -59,6 +57,11 @@ _SAVED = {
 def public_names(op: Any) -> tuple[str, ...]:
     names = op if isinstance(op, tuple | list) and op else [op]
     return tuple(checks.choice("op", name, PUBLIC) for name in names)
+
+
+def flowing_back(cotangents: Arrays) -> Arrays:
+    """Without those of results that are only saved, which higher derivatives work out again."""
+    return {name: c for name, c in cotangents.items() if name not in ("count", *_EXPONENTIALS)}
 
 
 def saved_for(names: Iterable[str]) -> list[str]:

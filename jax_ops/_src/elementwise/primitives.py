@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.interpreters import ad, batching
+from jax.interpreters import ad
 
 from jax_ops._src.core import sharding
 from jax_ops._src.core.checks import DType
@@ -118,7 +118,7 @@ def _transpose(
     linear = [name for name, array in named.items() if ad.is_undefined_primal(array)]
     is_sum = all(term.combine == "add" for term in options.terms)
     if isinstance(cotangent, ad.Zero) or not is_sum or any(n.startswith("scale") for n in linear):
-        return _plain_transpose(
+        return forward.plain_transpose(
             cotangents, *arrays, operands=operands, results=results, options=options
         )
 
@@ -173,7 +173,4 @@ def _batch(
     return [found["y"]], [0 if places else None]
 
 
-_plain_transpose = ad.primitive_transposes[forward.primitive]
-ad.primitive_jvps[forward.primitive] = _jvp
-ad.primitive_transposes[forward.primitive] = _transpose
-batching.fancy_primitive_batchers[forward.primitive] = _batch
+forward.use_rules(jvp=_jvp, transpose=_transpose, batch=_batch)

@@ -40,8 +40,7 @@ def _saves(operands: Arrays, results: Collection[str], *_: Any) -> list[str]:
 def _pullback(
     saved: Arrays, cotangents: Arrays, wanted: Mapping[str, Shaped], options: ProductOptions
 ) -> Arrays:
-    given = {name: c for name, c in cotangents.items() if name not in reductions.ONLY_SAVED}
-    return _backward.pullback(saved, given, wanted, options)
+    return _backward.pullback(saved, reductions.flowing_back(cotangents), wanted, options)
 
 
 derivatives.define(forward, saves=_saves, pushforward=_backward.pushforward, pullback=_pullback)

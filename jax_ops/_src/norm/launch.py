@@ -33,7 +33,7 @@ def launch(
     first = len(leading) - options.trailing
     whole = jnp.broadcast_shapes(*shapes.values())
     if math.prod(whole[first:]) == 1:
-        return _along_rows(target, operands, results, shapes, options, platform)
+        return _along_rows(target, operands, results, shapes, length, options, platform)
 
     def suits(name: str, shape: Shape) -> bool:
         is_parameter = name in PARAMETERS + _PARAMETER_GRADIENTS
@@ -53,7 +53,7 @@ def launch(
             n: jnp.broadcast_to(found[n], like.shape).astype(like.dtype)
             for n, like in results.items()
         }
-    return _down_columns(target, operands, results, whole, options, platform)
+    return _down_columns(target, operands, results, whole, length, options, platform)
 
 
 def _attributes(options: NormOptions) -> dict[str, Any]:
@@ -75,10 +75,10 @@ def _along_rows(
     operands: Arrays,
     results: Mapping[str, Shaped],
     shapes: Mapping[str, Shape],
+    width: int,
     options: NormOptions,
     platform: str,
 ) -> Arrays:
-    width = operands["x" if "x" in operands else "total"].shape[-1]
     folding = rows.fold(shapes, PARAMETERS + _PARAMETER_GRADIENTS)
 
     # A kernel sums a parameter's gradient over each group's rows. XLA does any further sum.
@@ -112,15 +112,13 @@ def _down_columns(
     operands: Arrays,
     results: Mapping[str, Shaped],
     whole: Shape,
+    length: int,
     options: NormOptions,
     platform: str,
 ) -> Arrays:
     """Every array becomes (..., length or 1, columns or 1)."""
     first = len(whole) - options.trailing
-    length, columns = (
-        operands["x" if "x" in operands else "total"].shape[-1],
-        math.prod(whole[first:]),
-    )
+    columns = math.prod(whole[first:])
     per_part = native.extension.norm_columns_per_part(
         native.runs_gpu_kernels(platform), length, columns
     )

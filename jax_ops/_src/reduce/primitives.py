@@ -141,7 +141,7 @@ def _saves(operands: Arrays, results: Collection[str], options: ReduceOptions, _
 def _pullback(
     saved: Arrays, cotangents: Arrays, wanted: Mapping[str, Shaped], options: ReduceOptions
 ) -> Arrays:
-    given = {name: c for name, c in cotangents.items() if name not in reductions.ONLY_SAVED}
+    given = reductions.flowing_back(cotangents)
     # A product's gradient is that of the others, which no saved result gives where one is 0.
     return _backward.pullback(saved, given, wanted, options, plain="prod" in given)
 
