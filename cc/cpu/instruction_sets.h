@@ -7,6 +7,8 @@
 
 namespace jax_ops::cpu {
 
+constexpr int kLineBytes = 64;  // Of the caches.
+
 enum class Isa { baseline, neon, avx2, avx512 };
 
 Isa instruction_set();

@@ -180,8 +180,6 @@ struct Stored {
   }
 };
 
-constexpr int kLineBytes = 64;
-
 // The hardware's own prefetcher starts anew on every page and every run. Any address is harmless.
 JAX_OPS_INLINE void prefetch(const char* first, int64_t bytes) {
   for (int64_t at = 0; at < bytes; at += kLineBytes) __builtin_prefetch(first + at);

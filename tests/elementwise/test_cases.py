@@ -215,3 +215,9 @@ def test_three_layouts_whose_tiles_do_not_fill_their_bands():
 
 def test_long_runs_that_are_cut_against_bank_conflicts():
     check_moves(noise((9, 130, 229, 16), "float32"), [(1, 0, 3, 2)])
+
+
+@pytest.mark.parametrize("length", [1, 63, 64, 65, 129, 40_003])
+def test_runs_that_end_within_a_batch(every_path, length):
+    check("a,a->a", operands_for("a,a->a", {"a": length}, [F32, BF16]))
+    check("ab->ba", operands_for("ab->ba", {"a": 3, "b": length}, [F32]))

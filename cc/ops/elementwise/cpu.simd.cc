@@ -9,7 +9,7 @@ namespace {
 
 using namespace cpu::JAX_OPS_ISA;
 
-constexpr int kRowsAhead = 16, kMostPrefetched = 512;
+constexpr int kRowsAhead = 16, kMostPrefetched = 512, kBytesAhead = 2048;
 
 template <class V, int kFirst, int... kLane>
 JAX_OPS_INLINE V interleave(V a, V b, std::integer_sequence<int, kLane...>) {
@@ -31,12 +31,6 @@ JAX_OPS_INLINE void transpose(V (&rows)[kSide]) {
     JAX_OPS_UNROLL
     for (int i = 0; i < kSide; ++i) rows[i] = mixed[i];
   }
-}
-
-bool is_dense(const std::vector<int64_t>& rows, int64_t row_bytes) {
-  int64_t gaps = 0;
-  for (size_t row = 0; row < rows.size(); ++row) gaps |= rows[row] ^ row * row_bytes;
-  return gaps == 0;
 }
 
 // Between a few planes and their interleaving, as for an image's channels. The compiler finds the
@@ -86,11 +80,11 @@ void turn_matrix(const Copy& copy, const char* from, char* to) {
       return;
     }
   }
-  if (height < kSide && is_dense(copy.target_rows, height * sizeof(T))) {
+  if (height < kSide && copy.is_target_dense) {
     if (height == 2) return weave<T, 2, true>(from, to, sources, width);
     if (height == 3) return weave<T, 3, true>(from, to, sources, width);
   }
-  if (width < kSide && is_dense(copy.source_rows, width * sizeof(T))) {
+  if (width < kSide && copy.is_source_dense) {
     if (width == 2) return weave<T, 2, false>(from, to, targets, height);
     if (width == 3) return weave<T, 3, false>(from, to, targets, height);
   }
@@ -129,8 +123,14 @@ void run_copy(const Copy& copy, const char* from, char* to) {
   });
 }
 
-using Buffers = char[kTiledArrays][kBufferBytes];
-constexpr int kAtOnce = 8;
+using Places = char* [kTiledArrays];
+constexpr int kAtOnce = 8, kLargestBatch = kAtOnce * kLanes<float>;
+
+// The last batch is moved back to fit. A tile of less than one is in buffers, which have room.
+template <class Use>
+JAX_OPS_INLINE void for_batches(int elements, int batch, Use use) {
+  for (int first = 0; first < elements; first += batch) use(max(min(first, elements - batch), 0));
+}
 
 template <class Acc>
 struct Lanes : VectorMath<Acc> {
@@ -140,16 +140,16 @@ struct Lanes : VectorMath<Acc> {
   }
 };
 
-// Whole batches are worked out, and what lies past the tile's end goes nowhere.
 template <class Acc>
 [[gnu::flatten]] void compute_real(const Formula& formula, const char* scales, int elements,
-                                   Buffers& buffers) {
+                                   const Places& places) {
   constexpr int kWidth = kLanes<Acc>;
-  for (int first = 0; first < elements; first += kAtOnce * kWidth) {
+  for_batches(elements, kAtOnce * kWidth, [&](int first) {
     const auto each = [&](int array, auto element, auto use) {
+      char* const start = places[array] + first * sizeof(element);
+      prefetch(start + kBytesAhead, kAtOnce * kWidth * sizeof(element));
       JAX_OPS_UNROLL
-      for (int i = 0; i < kAtOnce; ++i)
-        use(i, buffers[array] + (first + i * kWidth) * sizeof(element));
+      for (int i = 0; i < kAtOnce; ++i) use(i, start + i * kWidth * sizeof(element));
     };
     const auto load = [&](int array, Vector<Acc>(&values)[kAtOnce]) {
       const auto as = [&](auto element) {
@@ -167,21 +167,22 @@ template <class Acc>
         Stored<decltype(element), Acc>::round(totals[i]).store(to, kWidth);
       });
     });
-  }
+  });
 }
 
 template <class T>
 [[gnu::flatten]] void compute_complex(const Formula& formula, const char* scales, int elements,
-                                      Buffers& buffers) {
+                                      const Places& places) {
   using Batch = Complex<T>[kAtOnce];
-  for (size_t byte = 0; byte < elements * sizeof(Complex<T>); byte += sizeof(Batch)) {
+  for_batches(elements, kAtOnce, [&](int first) {
+    const size_t byte = first * sizeof(Complex<T>);
     Batch totals = {};
     const auto load = [&](int array, Batch& values) {
-      __builtin_memcpy(values, buffers[array] + byte, sizeof(Batch));
+      __builtin_memcpy(values, places[array] + byte, sizeof(Batch));
     };
     evaluate<ComplexArithmetic<T>>(formula, scales, load, totals);
-    __builtin_memcpy(buffers[kResult] + byte, totals, sizeof(Batch));
-  }
+    __builtin_memcpy(places[kResult] + byte, totals, sizeof(Batch));
+  });
 }
 
 }  // namespace
@@ -193,16 +194,23 @@ void CpuTile<kIsa>::run(const Formula& formula, const CpuPlan& plan, uint32_t ti
   };
   if (formula.only_moves()) return run_copy(plan.copies[1], corner(1), corner(kResult));
 
-  alignas(64) Buffers buffers;
-  for (int array = 1; array <= formula.terms; ++array)
-    run_copy(plan.copies[array], corner(array), buffers[array]);
+  alignas(64) char buffers[kTiledArrays][kBufferBytes];
+  const auto is_buffered = [&](int array) {
+    return !plan.copies[array].is_one_run() || plan.elements < kLargestBatch;
+  };
+  Places places;
+  for (int array = 0; array <= formula.terms; ++array) {
+    places[array] = is_buffered(array) ? buffers[array] : corner(array);
+    if (array != kResult && is_buffered(array))
+      run_copy(plan.copies[array], corner(array), buffers[array]);
+  }
   const DType wide = formula.dtypes[kScales];
   const auto compute = wide == DType::kFloat32     ? compute_real<float>
                        : wide == DType::kFloat64   ? compute_real<double>
                        : wide == DType::kComplex64 ? compute_complex<float>
                                                    : compute_complex<double>;
-  compute(formula, corner(kScales), plan.elements, buffers);
-  run_copy(plan.copies[kResult], buffers[kResult], corner(kResult));
+  compute(formula, corner(kScales), plan.elements, places);
+  if (is_buffered(kResult)) run_copy(plan.copies[kResult], buffers[kResult], corner(kResult));
 }
 
 }  // namespace jax_ops::elementwise

@@ -3,11 +3,11 @@
 #include <algorithm>
 
 #include "core/memo.h"
+#include "cpu/instruction_sets.h"
 
 namespace jax_ops::elementwise {
 namespace {
 
-constexpr int kLineBytes = 64;
 // A run is a new stream for the prefetcher, which takes a few lines to follow.
 constexpr int kStartBytes = 192;
 
@@ -25,6 +25,13 @@ std::vector<Copy::Offsets> offsets_of(const std::vector<Leg>& legs) {
       all.push_back({all[i].from + leg.from, all[i].to + leg.to});
   }
   return all;
+}
+
+bool is_dense(const std::vector<int64_t>& rows, int64_t row_bytes) {
+  for (int64_t row = 0; row < static_cast<int64_t>(rows.size()); ++row) {
+    if (rows[row] != row * row_bytes) return false;
+  }
+  return true;
 }
 
 Copy copy_of(std::vector<Leg> legs, int element_bytes) {
@@ -48,6 +55,8 @@ Copy copy_of(std::vector<Leg> legs, int element_bytes) {
                                        : longer_target() || longer_source());
     for (const auto& row : offsets_of(along_target)) copy.source_rows.push_back(row.from);
     for (const auto& row : offsets_of(along_source)) copy.target_rows.push_back(row.to);
+    copy.is_source_dense = is_dense(copy.source_rows, source_bytes);
+    copy.is_target_dense = is_dense(copy.target_rows, target_bytes);
   }
   copy.matrices = offsets_of(legs);
   return copy;
@@ -59,7 +68,7 @@ CpuPlan make_plan(const Modes& modes, int element_bytes) {
     double bytes = 1024;
     for (int array = 0; array < modes.arrays; ++array) {
       const Runs& runs = tile.runs[array];
-      bytes += runs.count * (runs.bytes + kLineBytes - runs.alignment + kStartBytes);
+      bytes += runs.count * (runs.bytes + cpu::kLineBytes - runs.alignment + kStartBytes);
     }
     return bytes;
   });

@@ -1,5 +1,6 @@
 // How the CPU takes a tile: each operand is turned into the result's order in a buffer, the
-// formula runs along the buffers, and the result is copied out. A plain move needs no buffer.
+// formula runs along the buffers, and the result is copied out. An array whose tile is one run
+// in that order needs no buffer, and neither does a plain move.
 #pragma once
 
 #include "ops/elementwise/tiling.h"
@@ -19,7 +20,10 @@ struct Copy {
   // source has rows at `source_rows`, and they become the columns of rows at `target_rows`.
   int64_t run_bytes;
   std::vector<int64_t> source_rows, target_rows;
+  bool is_source_dense, is_target_dense;  // Whether each row starts where the one before ends.
   std::vector<Offsets> matrices;
+
+  bool is_one_run() const { return source_rows.empty() && matrices.size() == 1; }
 };
 
 struct CpuPlan {

@@ -50,7 +50,7 @@ class Reducing {
       }
     });
     for (; at < length; at += kBatch * kWidth) {
-      prefetch(x + at * bytes_ + kAheadBytes, kBatch * kWidth * sizeof(Acc));
+      prefetch(x + at * bytes_ + kAheadBytes, kBatch * kWidth * bytes_);
       add(
           state, x + at * bytes_, bytes_, kWidth * bytes_, length - at >= kBatch * kWidth,
           first + at, kWidth,
@@ -123,7 +123,7 @@ class Reducing {
           }
           return kept;
         };
-        for (int i = 0; own * bytes_ % kLineBytes == 0 && i < kBatch; ++i)
+        for (int i = 0; own * bytes_ % cpu::kLineBytes == 0 && i < kBatch; ++i)
           prefetch(call_.x + (group * size + at + (kBatch + i) * pitch) * bytes_, 1);
         add(states[own / kWidth], call_.x + (group * size + at) * bytes_, bytes_, pitch * bytes_,
             existing(kBatch - 1) == kWidth, row, 1, existing, mask);
