@@ -69,8 +69,8 @@ def cases(scale: Scale) -> Iterator[Case]:
         yield _case(sizes, "bfloat16", ", low_memory,", low_memory=True)
         if not scale.quick:
             yield _case(sizes, "bfloat16", ", weight as (D, V),", tied=False)
+            yield _case(sizes, "bfloat16", " per token", reduction="none")
     if not scale.quick:
-        yield _case(_GPT2, "bfloat16", " per token", reduction="none")
         yield _case(_GPT2, "bfloat16", " and argmax", return_stats=True)
         yield _case(_GPT2, "float16", ",")
         yield _case(_GEMMA, "bfloat16", " with softcap", softcap=30.0)
