@@ -151,18 +151,23 @@ def test_sharded_images_stay_sharded(kinds):
     assert_same(compiled(*placed), jax_ops.reference.layer_norm(x, weight, axis=1))
 
 
-def check_quantized(shape, dtype, to, axis=-1, kernels=("norm",)):
+def check_quantized(
+    shape, dtype, to, axis=-1, kernels=("norm",), *, stream=None, adds=True, **options
+):
     x, residual = draw(shape, shape, dtype=dtype)
     weight, smooth = draw(*[shape[axis:][:1]] * 2)
     x[0], residual[0] = 0, 0
-    (values, scale), total = run_with(
-        kernels,
-        lambda *a: jax_ops.add_rms_norm(*a[:3], smooth=a[3], quantize=to, axis=axis),
-        x,
-        residual,
-        weight,
-        smooth,
+
+    def function(x, residual, weight, smooth):
+        own = {"smooth": smooth, "quantize": to, "axis": axis, **options}
+        if adds:
+            return jax_ops.add_rms_norm(x, residual, weight, **own)
+        return jax_ops.rms_norm(x, weight, **own), x
+
+    (values, scale), total, *_ = run_with(
+        kernels, function, x, residual.astype(stream or dtype), weight, smooth
     )
+    assert_near(total, wide(x) + adds * wide(residual), TOLERANCE[dtype])
     y = exact_norm(wide(total), axis, False)[0] * (wide(weight) * smooth).reshape(
         -1, *[1] * (-1 - axis)
     )
@@ -179,8 +184,40 @@ def check_quantized(shape, dtype, to, axis=-1, kernels=("norm",)):
 
 
 @pytest.mark.parametrize("to", quantize.TYPES, ids=str)
-def test_each_path_to_each_type(every_path, to):
-    check_quantized((9, 1024), BF16, to)
+@pytest.mark.parametrize("return_stats", [False, True], ids=["walk", "hold"])
+def test_each_path_to_each_type(every_path, to, return_stats):
+    check_quantized((9, 1024), BF16, to, return_stats=return_stats)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "options"),
+    [
+        ((3001, 40), F16, {"adds": False}),
+        ((1100, 3584), BF16, {"adds": False}),
+        ((1100, 768), BF16, {"stream": F32}),
+        ((70, 20_000), F32, {}),
+    ],
+    ids=range(4),
+)
+def test_many_quantized_rows_to_a_team(shape, dtype, options):
+    check_quantized(shape, dtype, quantize.TYPES[0], **options)
+
+
+@pytest.mark.parametrize("size", [1e-36, 1e-20, 1e17])
+def test_quantized_rows_of_any_size(size):
+    x = np.linspace(-size, size, 64, dtype=F32)[None]
+    values, scale = run_with(["norm"], lambda x: jax_ops.rms_norm(x, quantize="int8"), x)
+    np.testing.assert_array_equal(values[0], np.round(np.linspace(-127, 127, 64)))
+    np.testing.assert_allclose(scale, exact_norm(wide(x), -1, False)[0].max() / 127, 1e-5)
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_a_row_that_is_not_finite_has_no_scale(bad):
+    x = np.ones((2, 64), F32)
+    x[1, 9] = bad
+    values, scale = run_with(["norm"], lambda x: jax_ops.rms_norm(x, quantize="int8"), x)
+    assert values.tolist() == [[127] * 64, [0] * 64]
+    np.testing.assert_allclose(scale, [[1 / 127], [np.nan]], 1e-5)
 
 
 @pytest.mark.parametrize(
@@ -245,11 +282,11 @@ def test_philox_gives_the_known_answers_of_random123(counter, key, expected):
     assert [int(word) for word in found] == expected
 
 
-def check_dropout(shape, dtype, stream=None):
+def check_dropout(shape, dtype, stream=None, rate=0.3):
     x, residual, d_y = draw(shape, shape, shape, dtype=dtype)
-    options = {"dropout_rate": 0.3, "dropout_key": KEY}
+    options = {"dropout_rate": rate, "dropout_key": KEY}
     ones = np.ones(shape, F32)
-    kept = wide(jax_ops.reference.add_rms_norm(ones, 0 * ones, **options)[1] != 0) / 0.7
+    kept = wide(jax_ops.reference.add_rms_norm(ones, 0 * ones, **options)[1] != 0) / (1 - rate)
 
     def step(*arrays):  # d_y is compiled in, and so has no padding for a kernel to read.
         (y, total), pullback = jax.vjp(
@@ -280,6 +317,22 @@ def test_each_path_draws_the_references_mask(every_path, width, dtype, stream):
 @pytest.mark.parametrize(("width", "dtype"), [(7, F64), (70_001, F16)], ids=str)
 def test_dropout_widths(width, dtype):
     check_dropout((3, width), dtype)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "stream", "rate"),
+    [
+        ((1100, 4096), BF16, None, 0.3),
+        ((9001, 24), F16, None, 0.3),
+        ((2300, 768), BF16, F32, 0.0),
+        ((2300, 768), F32, None, 0.0),
+        ((1100, 1001), F32, None, 0.3),
+        ((5, 70_000), BF16, None, 0.3),
+    ],
+    ids=range(6),
+)
+def test_the_gradient_of_dropout_and_x_bias_over_many_rows(shape, dtype, stream, rate):
+    check_dropout(shape, dtype, stream, rate)
 
 
 def mask_of(key, rate=0.25, shape=(512, 512)):

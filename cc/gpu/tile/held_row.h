@@ -59,10 +59,16 @@ class HeldRow {
     const Held<T, Tile> held{shared_offset_ + Stored::kBytes * ((thread - lane) * packs_ + lane)};
     shared_offset_ += Stored::kBytes * packs_ * vendor::block_threads();
     const auto from = place_.template window<T>(view);
-    each([&](const Slot& slot) {
-      slot.exists ? copy_pack<Stored::kBytes>(held.at(slot), slot.in(from).at)
-                  : Stored::repeat(narrow<T>(padding)).store(held.at(slot));
-    });
+    const auto copy = [&](const Slot& slot) {
+      copy_pack<Stored::kBytes>(held.at(slot), slot.in(from).at);
+    };
+    if (slot(packs_ - 1).exists) {
+      each(copy);
+    } else {
+      each([&](const Slot& slot) {
+        slot.exists ? copy(slot) : Stored::repeat(narrow<T>(padding)).store(held.at(slot));
+      });
+    }
     return held;
   }
 

@@ -39,6 +39,7 @@ struct Backward : Common {
   RowView d_x, d_residual;             // The same values in two dtypes, but for dropout.
   RowView d_weight, d_bias, d_x_bias;  // Summed over each group's rows.
 
+  bool has_stages() const { return dropout || d_x_bias; }
   int parameter_gradients() const { return bool(d_weight) + bool(d_bias) + bool(d_x_bias); }
 };
 

@@ -14,7 +14,8 @@ namespace jax_ops::norm {
 
 using namespace gpu;
 
-template <class Variant>
+// kStaged says whether the call may have dropout or `x_bias`.
+template <class Variant, bool kStaged>
 JAX_OPS_KERNEL(vendor::kMaxWalkThreads)
 void backward(const JAX_OPS_IN_PLACE Backward norm, const TeamLayout layout,
               const JAX_OPS_IN_PLACE Split split) {
@@ -23,7 +24,7 @@ void backward(const JAX_OPS_IN_PLACE Backward norm, const TeamLayout layout,
   using Wide = typename Variant::Wide;
   using Acc = typename Tile::Acc;
   constexpr bool kGeneral = Variant::kIsGeneral,
-                 kTwoTypes = kGeneral || !std::is_same_v<Narrow, Wide>;
+                 kTwoResults = kStaged || !std::is_same_v<Narrow, Wide>;
   Team<Tile> team(norm.space, layout, norm.total);
   Walk<Tile> walk(team);
   auto totals = walk.template input<Wide>(norm.total);
@@ -33,6 +34,8 @@ void backward(const JAX_OPS_IN_PLACE Backward norm, const TeamLayout layout,
 
   auto means = team.scalars(norm.mean), inv_stds = team.scalars(norm.inv_std);
   Acc next_mean = means.load(team.row(0)), next_inv_std = inv_stds.load(team.row(0));
+  auto seeds = team.template scalars<Seed>(norm.dropout.seeds);
+  Seed seed = kStaged ? seeds.load(team.row(0)) : Seed{};
   const auto weight = team.load_parameter(norm.weight, norm.weight_base.as<Acc>());
   auto d_means = team.scalars(norm.d_mean), d_inv_stds = team.scalars(norm.d_inv_std);
   auto d_x_out = team.template window<Narrow>(norm.d_x);
@@ -47,6 +50,14 @@ void backward(const JAX_OPS_IN_PLACE Backward norm, const TeamLayout layout,
               inv_std = next_inv_std;  // Loaded a step ahead, to hide the latency.
     advance(means, inv_stds);
     next_mean = means.load(walk.next_row()), next_inv_std = inv_stds.load(walk.next_row());
+
+    PerPack<Tile, uint32_t> kept{};
+    if (kStaged && norm.dropout) {
+      kept = kept.generate(
+          [&](int pack) { return draw_kept<Tile>(norm.dropout, seed, team.column(pack)); });
+      seeds.advance();
+      seed = seeds.load(walk.next_row());
+    }
 
     const Step<Tile> step = walk.await();
     const Row<Tile>& row = step.row;
@@ -80,15 +91,10 @@ void backward(const JAX_OPS_IN_PLACE Backward norm, const TeamLayout layout,
         unrolled<Tile::kPacks>([&](int pack) { d_x[pack] += d_total[pack].widen(); });
       }
       unrolled<Tile::kPacks>([&](int pack) {
-        if (kTwoTypes && d_residual_out) d_residual_out.store(row, pack, d_x[pack]);
-        if (const Dropout& dropout = vendor::first_argument(norm).dropout; kGeneral && dropout) {
-          const Seed seed =
-              at_step(team.template scalars<Seed>(seldom_read(dropout.seeds)), step.number)
-                  .load(row);
-          d_x[pack] = dropped<Tile>(seldom_read(dropout), seed, team.column(pack), d_x[pack]);
-        }
+        if (kTwoResults && d_residual_out) d_residual_out.store(row, pack, d_x[pack]);
+        if (kStaged && norm.dropout) d_x[pack] = dropped(norm.dropout, kept[pack], d_x[pack]);
         if (d_x_out) d_x_out.store(row, pack, d_x[pack]);
-        if (kGeneral && row.has(pack)) d_x_bias[pack] += d_x[pack];
+        if (kStaged && row.has(pack)) d_x_bias[pack] += d_x[pack];
       });
     }
     walk.release(totals, d_ys, d_totals);
@@ -97,11 +103,11 @@ void backward(const JAX_OPS_IN_PLACE Backward norm, const TeamLayout layout,
   if (pass == Pass::kMeasure) return;
   team.store_parameter(norm.d_weight, d_weight);
   team.store_parameter(norm.d_bias, d_bias);
-  if (kGeneral) team.store_parameter(norm.d_x_bias, d_x_bias);
+  if (kStaged) team.store_parameter(norm.d_x_bias, d_x_bias);
 }
 
 void launch(Backward norm, const TeamPlan& plan, Stream stream) {
-  visit_tile<kBackwardPacks>(plan.tile, [&](auto variant) {
+  const auto run = [&](auto variant, auto kernel) {
     using Acc = typename decltype(variant)::Tile::Acc;
     const RowSpace& space = norm.space;
     const int64_t slots = plan.layout.slots.value;
@@ -110,9 +116,15 @@ void launch(Backward norm, const TeamPlan& plan, Stream stream) {
     const SlotSums sums = slots > 1 ? redirect_gradients(norm, partials, slots) : SlotSums{};
     Backward measuring = norm;
     measuring.d_total = {};
-    launch_rows<Sums<Acc, 2>>(backward<decltype(variant)>, measuring, norm, plan, norm.workspace,
-                              stream);
+    launch_rows<Sums<Acc, 2>>(kernel, measuring, norm, plan, norm.workspace, stream);
     if (sums.count > 0) launch_sum_slots<Acc>(space, sums, slots, stream);
+  };
+  if (norm.has_stages() && !plan.tile.is_general()) {
+    return visit_typed_tile<Edges::kWholePacks, kStagedBackwardPacks>(
+        plan.tile, [&](auto variant) { run(variant, backward<decltype(variant), true>); });
+  }
+  visit_tile<kBackwardPacks>(plan.tile, [&](auto variant) {
+    run(variant, backward<decltype(variant), decltype(variant)::kIsGeneral>);
   });
 }
 

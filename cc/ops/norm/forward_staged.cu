@@ -1,5 +1,6 @@
-// The norms that have dropout or a quantized result. These stages cost so many instructions that
-// few can be spent on anything else, so a thread takes many packs of a row held in shared memory.
+// The norms that have dropout, or quantize in a way that forward_quantized.cu does not. These
+// stages cost so many instructions that few can be spent on anything else, so a thread takes many
+// packs of a row held in shared memory.
 #include "gpu/vendor/vendor.h"
 // The vendor header comes first.
 #include "gpu/tile/dispatch.h"
@@ -21,10 +22,20 @@ void forward_staged(const JAX_OPS_IN_PLACE Forward norm, const TeamLayout layout
   constexpr Row<Tile> kWhole{Row<Tile>::kWhole};
   Team<Tile> team(norm.space, layout, norm.x);
   HeldRow<Tile> row(team, norm.space.width, packs);
+  // Before the row, since loads come back in order.
+  const Seed seed =
+      norm.dropout ? team.template scalars<Seed>(norm.dropout.seeds).load(team.row(0)) : Seed{};
   const auto total = row.template fetch<Wide>(norm.residual ? norm.residual : norm.x, 0);
   if (norm.residual) {
     const auto x = row.template fetch<Narrow>(norm.x, 0);
-    const Seed seed = team.template scalars<Seed>(norm.dropout.seeds).load(team.row(0));
+    static_assert(kHeldPacks * Tile::kPack <= 64);
+    uint64_t kept = 0;
+    if (norm.dropout) {
+      row.each([&](const Slot& slot) {
+        const uint64_t own = draw_kept<Tile>(norm.dropout, seed, team.column(0) + slot.offset);
+        kept |= own << slot.number * Tile::kPack;
+      });
+    }
     const auto total_out = team.template window<Wide>(norm.total);
     const auto x_bias = team.template parameter<Edges::kWholePacks>(norm.x_bias);
     await_packs();
@@ -33,7 +44,7 @@ void forward_staged(const JAX_OPS_IN_PLACE Forward norm, const TeamLayout layout
       Values<Tile> own = x.load(slot).widen();
       if (x_bias)
         x_bias.visit([&](const auto& typed) { own += slot.in(typed).load(kWhole, 0).widen(); });
-      if (norm.dropout) own = dropped<Tile>(norm.dropout, seed, team.column(0) + slot.offset, own);
+      if (norm.dropout) own = dropped(norm.dropout, kept >> slot.number * Tile::kPack, own);
       const auto sum = total_out.round(own + total.load(slot).widen());
       sum.store(total.at(slot));
       if (total_out) slot.in(total_out).store(kWhole, 0, sum);
@@ -83,7 +94,7 @@ void forward_staged(const JAX_OPS_IN_PLACE Forward norm, const TeamLayout layout
     const auto y = results_from(0);
     Largest largest{0};
     unrolled<kAtOnce>([&](int i) {
-      const Largest own = magnitude(kWhole, {y[i]});
+      const Largest own = magnitude<Tile>(y[i]);
       largest.merge({row.slot(i).exists ? own.value : 0});
     });
     const float scale = quantized.scale_for(team.merge(largest).value), inverse = 1 / scale;

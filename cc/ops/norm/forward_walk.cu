@@ -57,7 +57,8 @@ void forward_walk(const JAX_OPS_IN_PLACE Forward norm, const TeamLayout layout,
           const Seed seed =
               at_step(anew.template scalars<Seed>(seldom_read(dropout.seeds)), step.number)
                   .load(row);
-          biased = dropped<Tile>(seldom_read(dropout), seed, team.column(pack), biased);
+          biased = dropped(seldom_read(dropout),
+                           draw_kept<Tile>(seldom_read(dropout), seed, team.column(pack)), biased);
         }
         total[pack] = total_out.round(biased + residuals[pack].widen());
         if (total_out) total_out.store(row, pack, total[pack]);

@@ -10,12 +10,14 @@ class Pool;
 namespace jax_ops::norm {
 
 void launch_sweep(const Forward& norm, const gpu::TeamPlan& plan, gpu::Stream stream);
+void launch_quantized(const Forward& norm, const gpu::TeamPlan& plan, gpu::Stream stream);
 void launch_staged(const Forward& norm, const gpu::TeamPlan& plan, gpu::Stream stream);
 void launch_walk(const Forward& norm, const gpu::TeamPlan& plan, gpu::Stream stream);
 void launch(Backward norm, const gpu::TeamPlan& plan, gpu::Stream stream);
 
 inline void launch(const Forward& norm, const ForwardPlan& plan, gpu::Stream stream) {
-  constexpr decltype(&launch_walk) kLaunches[] = {launch_sweep, launch_staged, launch_walk};
+  constexpr decltype(&launch_walk) kLaunches[] = {launch_sweep, launch_quantized, launch_staged,
+                                                  launch_walk};
   kLaunches[plan.kernel](norm, plan.teams, stream);
 }
 

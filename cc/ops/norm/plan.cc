@@ -21,12 +21,21 @@ int64_t max_gpu_slots(int64_t groups, int64_t rows, int64_t width) {
   return min(max(slots, alignment_period), rows);
 }
 
+// With kScaling, a quantized result is just the total, scaled by columns and by rows.
+enum class Stages { kNone, kScaling, kAny };
+
+Stages stages_of(const Forward& norm) {
+  if (!norm.has_stages()) return Stages::kNone;
+  const bool does_more = norm.center || norm.bias || norm.x_bias || norm.dropout || norm.inv_std;
+  return norm.quantized.values && !does_more ? Stages::kScaling : Stages::kAny;
+}
+
 struct Problem {
   gpu::RowWork work;
   gpu::Device device;
   int is_regular;  // Whether the parameters' types and addresses suit the faster kernels.
   int addends;     // Besides x: none, the residual, or `x_bias` too.
-  int has_stages;
+  Stages stages;
 };
 
 bool is_aligned(const RowView& view) { return reinterpret_cast<uintptr_t>(view.data) % 16 == 0; }
@@ -38,7 +47,12 @@ int strip_columns(int64_t rows, int64_t columns) {
 }
 
 ForwardPlan plan_forward(Problem problem) {
-  auto& [work, device, is_regular, addends, has_stages] = problem;
+  auto& [work, device, is_regular, addends, stages] = problem;
+  const bool has_stages = stages != Stages::kNone;
+  if (is_regular && stages == Stages::kScaling) {
+    const gpu::TeamPlan walk = gpu::plan_walk(work, device);
+    if (walk.tile.edges == gpu::Edges::kWholePacks) return {ForwardPlan::kQuantized, walk};
+  }
   if (is_regular && has_stages) {
     if (const auto held = gpu::plan_hold(work, device)) return {ForwardPlan::kStaged, *held};
   } else if (is_regular) {
@@ -47,6 +61,13 @@ ForwardPlan plan_forward(Problem problem) {
   }
   work.tile.generalize_if(addends == 2 || has_stages);
   return {ForwardPlan::kWalk, gpu::plan_walk(work, device)};
+}
+
+gpu::TeamPlan plan_backward(Problem problem) {
+  const gpu::TeamPlan plan = gpu::plan_walk(problem.work, problem.device);
+  if (problem.stages == Stages::kNone || plan.tile.edges != gpu::Edges::kCutPacks) return plan;
+  problem.work.tile.generalize_if(true);  // The typed kernels have stages only for whole packs.
+  return gpu::plan_walk(problem.work, problem.device);
 }
 
 }  // namespace
@@ -67,7 +88,7 @@ ForwardPlan plan(const Forward& norm, const gpu::Device& device) {
                           is_aligned(norm.bias) && is_aligned(norm.x_bias) &&
                           is_aligned(norm.quantized.smooth) && is_aligned(norm.quantized.values);
   const Problem problem{work, device, is_regular, norm.residual ? 1 + bool(norm.x_bias) : 0,
-                        norm.has_stages()};
+                        stages_of(norm)};
   static auto& plans = *new Memo<Problem, ForwardPlan>;
   return plans.get(problem, [&] { return plan_forward(problem); });
 }
@@ -80,14 +101,15 @@ gpu::TeamPlan plan(const Backward& norm, const gpu::Device& device) {
                                      {norm.d_total, true, true},
                                      {norm.d_x, false, false},
                                      {norm.d_residual, true, false}},
-                                    kBackwardPacks);
-  const bool has_one_type = work.tile.narrow == work.tile.wide;
-  work.tile.generalize_if(!norm.d_y || (norm.d_residual && has_one_type) || norm.d_x_bias ||
-                          norm.d_mean || norm.d_inv_std || norm.dropout);
+                                    norm.has_stages() ? kStagedBackwardPacks : kBackwardPacks);
+  const bool has_one_result = work.tile.narrow == work.tile.wide && !norm.has_stages();
+  work.tile.generalize_if(!norm.d_y || (norm.d_residual && has_one_result) || norm.d_mean ||
+                          norm.d_inv_std);
   if (norm.parameter_gradients())
     work.max_slots = max_gpu_slots(space.groups, space.rows, space.width);
   static auto& plans = *new Memo<Problem, gpu::TeamPlan>;
-  return plans.get({work, device}, [&] { return gpu::plan_walk(work, device); });
+  const Problem problem{work, device, false, 0, norm.has_stages() ? Stages::kAny : Stages::kNone};
+  return plans.get(problem, [&] { return plan_backward(problem); });
 }
 
 StripPlan plan_strips(const RowSpace& space, DType dtype, int inputs,

@@ -7,30 +7,39 @@
 
 namespace jax_ops::norm {
 
-// `column` is that of the pack's first element.
+// A bit for each element of the pack that starts at `column`. It needs no data, so kernels draw it
+// while they wait for theirs.
 template <class Tile>
-JAX_OPS_DEVICE gpu::Values<Tile> dropped(const Dropout& dropout, const Seed& seed, int64_t column,
-                                         const gpu::Values<Tile>& values) {
-  using Acc = typename Tile::Acc;
-  uint32_t bits = 0;
-  if constexpr (Tile::kEdges == gpu::Edges::kWholePacks) {
-    gpu::unrolled<Tile::kPack / 4>([&](int i) {
-      bits |= dropout.keeps_four(seed, static_cast<uint32_t>(column) / 4 + i) << 4 * i;
-    });
-  } else {
-    bits = dropout.keeps(seed, column, Tile::kPack);
-  }
-  return gpu::Values<Tile>::generate(
-      [&](int i) { return bits >> i & 1 ? values[i] * dropout.factor.as<Acc>() : 0; });
+JAX_OPS_DEVICE uint32_t draw_kept(const Dropout& dropout, const Seed& seed, int64_t column) {
+  if constexpr (Tile::kEdges != gpu::Edges::kWholePacks)
+    return dropout.keeps(seed, column, Tile::kPack) & gpu::Row<Tile>::kWhole;
+  uint32_t kept = 0;
+  gpu::unrolled<Tile::kPack / 4>([&](int i) {
+    kept |= dropout.keeps_four(seed, static_cast<uint32_t>(column) / 4 + i) << 4 * i;
+  });
+  return kept;
+}
+
+template <class Acc, int kCount>
+JAX_OPS_DEVICE auto dropped(const Dropout& dropout, uint32_t kept,
+                            const gpu::Fragment<Acc, kCount>& values) {
+  return values.generate(
+      [&](int i) { return kept >> i & 1 ? values[i] * dropout.factor.as<Acc>() : 0; });
+}
+
+template <class Tile>
+JAX_OPS_DEVICE gpu::Largest magnitude(const gpu::Values<Tile>& values) {
+  gpu::Largest found{fabsf(static_cast<float>(values[0]))};
+  gpu::unrolled<Tile::kPack - 1>(
+      [&](int i) { found.merge({fabsf(static_cast<float>(values[i + 1]))}); });
+  return found;
 }
 
 template <class Tile>
 JAX_OPS_DEVICE gpu::Largest magnitude(const gpu::Row<Tile>& row, const gpu::PerPack<Tile>& values) {
   gpu::Largest found{0};
   gpu::unrolled<Tile::kPacks>([&](int pack) {
-    if (!row.has(pack)) return;
-    const auto own = row.masked(pack, values[pack]);
-    gpu::unrolled<Tile::kPack>([&](int i) { found.merge({fabsf(static_cast<float>(own[i]))}); });
+    if (row.has(pack)) found.merge(magnitude<Tile>(row.masked(pack, values[pack])));
   });
   return found;
 }
@@ -39,19 +48,19 @@ JAX_OPS_DEVICE gpu::Largest magnitude(const gpu::Row<Tile>& row, const gpu::PerP
 template <class Tile, class Format>
 JAX_OPS_DEVICE auto codes(Format, const gpu::Values<Tile>& values, float inverse_scale) {
   gpu::Pack<uint8_t, typename Tile::Acc, Tile::kPack> pack{};
-  gpu::unrolled<Tile::kPack / 2>([&](int pair) {
-    const float low = static_cast<float>(values[2 * pair]) * inverse_scale,
-                high = static_cast<float>(values[2 * pair + 1]) * inverse_scale;
-    uint32_t both;
-    if constexpr (std::is_same_v<Format, Quantized::Int8>) {
-      both = Format::round_number(low) | Format::round_number(high) << 8;
-    } else {
-      both = gpu::vendor::to_float8_pair<Format>(low, high);
-    }
-    pack.words[pair / 2] |= both << 16 * (pair % 2);
-  });
-  // Only a row whose scale is not finite has a NaN, and its other values are 0.
-  if (std::is_same_v<Format, Quantized::Int8> && !(inverse_scale > 0)) pack = {};
+  const auto scaled = [&](int i) { return static_cast<float>(values[i]) * inverse_scale; };
+  if constexpr (std::is_same_v<Format, Quantized::Int8>) {
+    gpu::unrolled<Tile::kPack>(
+        [&](int i) { pack.words[i / 4] |= Format::round_number(scaled(i)) << 8 * (i % 4); });
+    // Only a row whose scale is not finite has a NaN, and its other values are 0.
+    if (!(inverse_scale > 0)) pack = {};
+  } else {
+    gpu::unrolled<Tile::kPack / 2>([&](int pair) {
+      const uint32_t both =
+          gpu::vendor::to_float8_pair<Format>(scaled(2 * pair), scaled(2 * pair + 1));
+      pack.words[pair / 2] |= both << 16 * (pair % 2);
+    });
+  }
   return pack;
 }
 
