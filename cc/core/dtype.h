@@ -46,9 +46,6 @@ JAX_OPS_SHARED constexpr DType accumulator_of(DType dtype) {
   return dtype == DType::kFloat64 ? DType::kFloat64 : DType::kFloat32;
 }
 
-template <class Acc>
-constexpr DType kDTypeOf = sizeof(Acc) == 8 ? DType::kFloat64 : DType::kFloat32;
-
 // A constant in both precisions, so that no kernel spends time on converting it.
 struct Scalar {
   double wide;

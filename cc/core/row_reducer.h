@@ -1,7 +1,7 @@
 // Every reduction of a row at once, of which a call uses those that it wants.
 //
 // `Math` gives the types: on a GPU `Value` is a number, and on the CPU a vector with a row in each
-// lane. It also has `splat`, `exp`, `raise` and `max_or_nan`.
+// lane. It also has `splat`, `exp`, `max_number` and `max_or_nan`.
 #pragma once
 
 #include "core/portable.h"
@@ -127,9 +127,9 @@ struct RowReducer {
     }
     if (wanted & bit(kLevel)) {
       V chains[2] = {lowest, lowest};
-      each([&](int i, V x) { chains[i % 2] = Math::raise(chains[i % 2], x); });
+      each([&](int i, V x) { chains[i % 2] = Math::max_number(chains[i % 2], x); });
       const LogSumExp<Math> before = exponentials;
-      exponentials.make_room(Math::raise(chains[0], chains[1]));
+      exponentials.make_room(Math::max_number(chains[0], chains[1]));
       if (wanted & bit(kDepths)) {
         depths =
             at_own_level(before, depths) + total([&](V x) { return at_own_level({x, one}, V{}); });

@@ -23,7 +23,7 @@ struct VectorMath {
     return x;
   }
 
-  JAX_OPS_INLINE static Value raise(Value bound, Value x) { return x > bound ? x : bound; }
+  JAX_OPS_INLINE static Value max_number(Value bound, Value x) { return x > bound ? x : bound; }
   JAX_OPS_INLINE static Value max_or_nan(Value a, Value b) { return b != b ? b : b > a ? b : a; }
   JAX_OPS_INLINE static Value divide(Value a, Value b) { return a / b; }
 

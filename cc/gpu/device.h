@@ -10,6 +10,7 @@ namespace jax_ops::gpu {
 using Stream = struct OpaqueStream*;
 
 constexpr int kMaxClusterBlocks = 16;
+constexpr int kDriverSharedBytes = 1024;  // Of each block.
 
 // Shared memory is in bytes.
 struct Device {

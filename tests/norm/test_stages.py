@@ -203,12 +203,21 @@ def test_many_quantized_rows_to_a_team(shape, dtype, options):
     check_quantized(shape, dtype, quantize.TYPES[0], **options)
 
 
-@pytest.mark.parametrize("size", [1e-36, 1e-20, 1e17])
-def test_quantized_rows_of_any_size(size):
-    x = np.linspace(-size, size, 64, dtype=F32)[None]
-    values, scale = run_with(["norm"], lambda x: jax_ops.rms_norm(x, quantize="int8"), x)
+@pytest.mark.parametrize(
+    ("size", "weight"), [(1e-36, 1), (1e-20, 0.02), (1e17, 3), (1e17, 1e25), (1e-9, 1e37)]
+)
+def test_quantized_rows_and_weights_of_any_size(size, weight):
+    x, weights = np.linspace(-size, size, 64, dtype=F32)[None], np.full(64, weight, F32)
+    values, scale = run_with(["norm"], lambda *a: jax_ops.rms_norm(*a, quantize="int8"), x, weights)
     np.testing.assert_array_equal(values[0], np.round(np.linspace(-127, 127, 64)))
-    np.testing.assert_allclose(scale, exact_norm(wide(x), -1, False)[0].max() / 127, 1e-5)
+    np.testing.assert_allclose(scale, exact_norm(wide(x), -1, False)[0].max() * weight / 127, 1e-5)
+
+
+def test_squares_that_overflow_quantize_to_zeros_as_in_the_reference():
+    x, weight = np.full((1, 64), 3e38, F32), np.full(64, 2.5, F32)
+    found = run_with(["norm"], lambda *a: jax_ops.rms_norm(*a, quantize="int8"), x, weight)
+    assert not found.values.any()
+    assert found.scale == jax_ops.reference.rms_norm(x, weight, quantize="int8").scale
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
@@ -225,8 +234,9 @@ def test_a_row_that_is_not_finite_has_no_scale(bad):
     [(13, F32), (768, F32), (1501, F16), (3182, F64), (17134, BF16), (70_000, BF16)],
     ids=str,
 )
-def test_quantized_widths(width, dtype):
-    check_quantized((3, width), dtype, quantize.TYPES[width % 4])
+@pytest.mark.parametrize("return_stats", [False, True], ids=["walk", "hold"])
+def test_quantized_widths(width, dtype, return_stats):
+    check_quantized((3, width), dtype, quantize.TYPES[width % 4], return_stats=return_stats)
 
 
 @pytest.mark.parametrize("width", [64, 2048, 40_000])

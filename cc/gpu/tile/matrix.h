@@ -7,7 +7,7 @@
 
 #include "gpu/tile/collectives.h"
 #include "gpu/tile/pack.h"
-#include "gpu/tile/slice.h"
+#include "gpu/vendor/slice.h"
 
 namespace jax_ops::gpu {
 

@@ -24,7 +24,7 @@ struct ScalarMath {
   }
 
   // The larger, or `bound` if x is NaN.
-  JAX_OPS_DEVICE static Acc raise(Acc bound, Acc x) { return std::fmax(bound, x); }
+  JAX_OPS_DEVICE static Acc max_number(Acc bound, Acc x) { return std::fmax(bound, x); }
 
   JAX_OPS_DEVICE static Acc max_or_nan(Acc a, Acc b) {
     if constexpr (sizeof(Acc) == 8) {

@@ -11,7 +11,6 @@ constexpr int kWalkRegisters = 128, kSweepRegisters = 64;
 constexpr int kSmallTeamsBlock = 128;
 // Up to this many warps, all writing to each other is quicker than merging each block first.
 constexpr int kMaxClusterParts = 128;
-constexpr int kDriverSharedBytes = 1024;
 
 int64_t pack_elements(const RowWork& work) { return 16 / size_of(work.tile.wide); }
 

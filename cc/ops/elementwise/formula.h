@@ -1,8 +1,6 @@
 // What an elementwise call computes, q(p(α f(A), β g(B)), γ h(C)), on any back end.
 #pragma once
 
-#include <type_traits>
-
 #include "core/dtype.h"
 #include "core/unary.h"
 

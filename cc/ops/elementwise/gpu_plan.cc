@@ -1,6 +1,5 @@
 #include "ops/elementwise/gpu_plan.h"
 
-#include <algorithm>
 #include <cmath>
 #include <map>
 
@@ -33,7 +32,8 @@ double cost_of(const Tile& tile, const Modes& modes, const gpu::Device& device) 
   const int workers = workers_for(tile.elements, device);
   if (!workers) return INFINITY;
   // A block's loads overlap only the work of other blocks.
-  const double blocks = max<int64_t>(device.shared_per_multiprocessor / (shared + 1024), 1);
+  const double blocks =
+      max<int64_t>(device.shared_per_multiprocessor / (shared + gpu::kDriverSharedBytes), 1);
   const double idle_lanes = 1 - 1.0 * workers / round_up(workers, device.lanes);
   return bytes * (1 + kAloneCost / (blocks * std::sqrt(blocks))) *
          (1 + idle_lanes / 2 + (workers < 128) / 4.0);
@@ -84,9 +84,9 @@ GpuPlan make_plan(const Modes& modes, const gpu::Device& device) {
   auto [tile, plan] = choose(modes, device);
   // With three layouts, tiles share sectors along three axes, and a wave should be a cube of them.
   if (modes.arrays > 3) plan.grid.banded = clamp(plan.grid.rank - 1, 0, 2);
-  plan.wave =
-      device.multiprocessors * clamp(device.shared_per_multiprocessor / (plan.shared_bytes + 1024),
-                                     1, device.threads_per_multiprocessor / plan.threads);
+  plan.wave = device.multiprocessors * clamp(device.shared_per_multiprocessor /
+                                                 (plan.shared_bytes + gpu::kDriverSharedBytes),
+                                             1, device.threads_per_multiprocessor / plan.threads);
   // Blocks that take turns drift apart, and then write their halves of a sector too far apart.
   const Runs& result = tile.runs[kResult];
   const bool cuts_sectors = result.alignment < kSectorBytes && result.bytes < 1024 &&

@@ -14,8 +14,6 @@ void launch_warpgroups_softmax(const Product& product, gpu::Stream stream);
 void launch_warpgroups(const Product& product, Epilogue epilogue, gpu::Stream stream);
 void launch_warpgroups_general(const Product& product, gpu::Stream stream);
 
-constexpr int kCpuTaskRows = 128;
-
 // cpu.simd.cc defines it for the instruction set that it is compiled for.
 template <cpu::Isa>
 struct CpuTask {

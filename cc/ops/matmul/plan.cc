@@ -60,7 +60,7 @@ int64_t splits(bool gpu, int64_t groups, int64_t rows, int64_t columns, int64_t 
   const int64_t tiles = ceil_div(columns, kTileColumns),
                 most_for_k = max<int64_t>(columns / (32 * k + 1), 1);
   if (!gpu) {
-    return clamp<int64_t>(kCpuTasks / (groups * ceil_div(rows, 128)), 1,
+    return clamp<int64_t>(kCpuTasks / (groups * ceil_div(rows, kCpuTaskRows)), 1,
                           min(ceil_div(tiles, 4), most_for_k));
   }
 

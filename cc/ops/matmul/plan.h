@@ -6,6 +6,8 @@
 
 namespace jax_ops::matmul {
 
+constexpr int kCpuTaskRows = 128;
+
 // From the shapes alone, since lowering does not know the device and must size the fields.
 int64_t splits(bool gpu, int64_t groups, int64_t rows, int64_t columns, int64_t row_bytes,
                int64_t k);

@@ -4,7 +4,6 @@
 // The vendor header comes first.
 #include "gpu/tile/dispatch.h"
 #include "gpu/tile/pipeline.h"
-#include "gpu/tile/seldom.h"
 #include "gpu/tile/sum_slots.h"
 #include "gpu/tile/two_pass.h"
 #include "ops/norm/kernels.h"
@@ -115,7 +114,7 @@ void launch(Backward norm, const TeamPlan& plan, Stream stream) {
         norm.workspace + split_bytes(space.groups, space.rows, space.width, sizeof(Acc));
     const SlotSums sums = slots > 1 ? redirect_gradients(norm, partials, slots) : SlotSums{};
     Backward measuring = norm;
-    measuring.d_total = {};
+    measuring.d_total = {}, measuring.dropout = {};
     launch_rows<Sums<Acc, 2>>(kernel, measuring, norm, plan, norm.workspace, stream);
     if (sums.count > 0) launch_sum_slots<Acc>(space, sums, slots, stream);
   };

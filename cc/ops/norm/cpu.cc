@@ -6,26 +6,12 @@
 namespace jax_ops::norm {
 namespace {
 
-// Below this many elements, a task costs more to hand to a thread than to run.
-constexpr int64_t kTaskElements = 1 << 15;
 constexpr int64_t kSumColumns = 1024;
-
-// Calls `body(group, part)` for each of `parts` parts of each group.
-template <class Body>
-void for_parts(cpu::Pool& pool, const RowSpace& space, int64_t parts, int64_t part_elements,
-               Body body) {
-  const int64_t count = space.groups * parts, per_task = ceil_div(kTaskElements, part_elements);
-  pool.for_each(ceil_div(count, per_task), [&](int64_t task) {
-    for (int64_t i = task * per_task; i < min((task + 1) * per_task, count); ++i) {
-      body(i / parts, i % parts);
-    }
-  });
-}
 
 template <class Body>
 void for_row_ranges(cpu::Pool& pool, const RowSpace& space, int64_t parts, Body body) {
   const int64_t share = space.rows / parts, longer = space.rows % parts;
-  for_parts(pool, space, parts, share * space.width, [&](uint32_t group, int64_t part) {
+  pool.for_parts(space.groups, parts, share * space.width, [&](uint32_t group, int64_t part) {
     const int64_t begin = part * share + min(part, longer);
     body(RowRange{group, begin, begin + share + (part < longer)}, part);
   });
@@ -33,7 +19,7 @@ void for_row_ranges(cpu::Pool& pool, const RowSpace& space, int64_t parts, Body 
 
 int64_t task_sized_parts(const RowSpace& space) {
   // A task converts the parameters before its first row, which several rows should pay for.
-  return min(ceil_div(space.rows * space.width, kTaskElements),
+  return min(ceil_div(space.rows * space.width, cpu::kTaskElements),
              max<int64_t>(space.rows / 16, min<int64_t>(space.rows, 16)));
 }
 
@@ -48,8 +34,8 @@ template <class Arguments>
 void for_columns(const Arguments& norm, cpu::Pool& pool,
                  void (*body)(const Arguments&, uint32_t, int64_t)) {
   const RowSpace& space = norm.space;
-  for_parts(pool, space, ceil_div(space.width, kCpuColumns), space.rows * kCpuColumns,
-            [&](uint32_t group, int64_t part) { body(norm, group, part); });
+  pool.for_parts(space.groups, ceil_div(space.width, kCpuColumns), space.rows * kCpuColumns,
+                 [&](uint32_t group, int64_t part) { body(norm, group, part); });
 }
 
 }  // namespace
@@ -89,14 +75,14 @@ void run(const Backward& norm, cpu::Pool& pool) {
   for_row_ranges(pool, space, slots,
                  [&](const RowRange& rows, int64_t slot) { backward(partial, rows, slot); });
   if (sums.count == 0) return;
-  for_parts(pool, space, ceil_div(space.width, kSumColumns), slots * min(space.width, kSumColumns),
-            [&](uint32_t group, int64_t part) {
-              const int64_t column = part * kSumColumns,
-                            end = min(column + kSumColumns, space.width);
-              for (int i = 0; i < sums.count; ++i) {
-                sum_slots(space, sums.partials[i], sums.results[i], group, slots, column, end);
-              }
-            });
+  pool.for_parts(space.groups, ceil_div(space.width, kSumColumns),
+                 slots * min(space.width, kSumColumns), [&](uint32_t group, int64_t part) {
+                   const int64_t column = part * kSumColumns,
+                                 end = min(column + kSumColumns, space.width);
+                   for (int i = 0; i < sums.count; ++i) {
+                     sum_slots(space, sums.partials[i], sums.results[i], group, slots, column, end);
+                   }
+                 });
 }
 
 }  // namespace jax_ops::norm

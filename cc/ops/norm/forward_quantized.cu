@@ -13,7 +13,7 @@ using namespace gpu;
 
 struct alignas(8) Extent {
   float squares;
-  Largest weighted;
+  Largest weighted;  // A magnitude.
 
   JAX_OPS_DEVICE static Extent identity() { return {}; }
 
@@ -21,6 +21,13 @@ struct alignas(8) Extent {
     squares += other.squares, weighted.merge(other.weighted);
   }
 };
+
+// A power of two that brings the weights down to 1, so that x * weight does not overflow before it
+// is normalized. It stops at 2^63, since it multiplies inv_std.
+JAX_OPS_DEVICE float unit_for(float largest_weight) {
+  const uint32_t bits = bit_cast<uint32_t>(fminf(fmaxf(largest_weight, 1), 0x1p63f));
+  return bit_cast<float>((bits + 0x7fffff) & 0x7f800000);
+}
 
 template <class Variant>
 JAX_OPS_KERNEL(vendor::kMaxWalkThreads)
@@ -35,8 +42,10 @@ void forward_quantized(const JAX_OPS_IN_PLACE Forward norm, const TeamLayout lay
   auto residual = walk.template input<Wide>(norm.residual);
   walk.start(x, residual);
 
-  const auto weight = team.load_parameter(norm.weight, norm.weight_base.as<float>()) *
-                      team.load_parameter(quantized.smooth, !quantized.smooth);
+  auto weight = team.load_parameter(norm.weight, norm.weight_base.as<float>()) *
+                team.load_parameter(quantized.smooth, quantized.smooth ? 0 : 1);
+  const float unit = unit_for(team.merge(magnitude(team.row(0), weight)).value);
+  unrolled<Tile::kPacks>([&](int pack) { weight[pack] = weight[pack] * (1 / unit); });
   auto total_out = team.template window<Wide>(norm.total);
   auto values = team.template window<uint8_t>(quantized.values);
   auto scales = team.scalars(quantized.scales);
@@ -46,7 +55,7 @@ void forward_quantized(const JAX_OPS_IN_PLACE Forward norm, const TeamLayout lay
     const Row<Tile>& row = step.row;
     const auto xs = x.load(step);
     PerPack<Tile, typename Window<Tile, Wide>::Stored> total;
-    if constexpr (std::is_same_v<Narrow, Wide>) total = xs;
+    if constexpr (std::is_same_v<Narrow, Wide>) total = xs;  // Two types mean a residual.
     if (residual) {
       const auto residuals = residual.load(step);
       unrolled<Tile::kPacks>([&](int pack) {
@@ -56,7 +65,7 @@ void forward_quantized(const JAX_OPS_IN_PLACE Forward norm, const TeamLayout lay
     }
     walk.release(x, residual);
 
-    PerPack<Tile> weighted;
+    PerPack<Tile> weighted;  // Packs past the row's end are 0.
     Extent extent{};
     unrolled<Tile::kPacks>([&](int pack) {
       const auto own = total[pack].widen();
@@ -67,12 +76,13 @@ void forward_quantized(const JAX_OPS_IN_PLACE Forward norm, const TeamLayout lay
 
     const float inv_std = vendor::inverse_sqrt(extent.squares * norm.inverse_width.as<float>() +
                                                norm.epsilon.as<float>());
-    const float scale = quantized.scale_for(extent.weighted.value * inv_std), inverse = 1 / scale;
+    const float factor = inv_std * unit;
+    const float scale = quantized.scale_for(extent.weighted.value * factor), inverse = 1 / scale;
     scales.store(row, scale);
     quantized.visit_format([&](auto format) {
       unrolled<Tile::kPacks>([&](int pack) {
-        // inv_std / scale could overflow.
-        values.store(row, pack, codes<Tile>(format, weighted[pack] * inv_std, inverse));
+        // factor / scale could overflow.
+        values.store(row, pack, codes<Tile>(format, weighted[pack] * factor, inverse));
       });
     });
   }

@@ -4,6 +4,7 @@
 
 #include "core/buffer.h"
 #include "core/memo.h"
+#include "cpu/parallel.h"
 
 namespace jax_ops::norm {
 namespace {
@@ -21,13 +22,14 @@ int64_t max_gpu_slots(int64_t groups, int64_t rows, int64_t width) {
   return min(max(slots, alignment_period), rows);
 }
 
-// With kScaling, a quantized result is just the total, scaled by columns and by rows.
-enum class Stages { kNone, kScaling, kAny };
+// What a call has of dropout and quantizing. With kScaling, its results are the total and a
+// quantized one that is just the total, scaled by columns and by rows.
+enum class Extras { kNone, kScaling, kAny };
 
-Stages stages_of(const Forward& norm) {
-  if (!norm.has_stages()) return Stages::kNone;
+Extras extras_of(const Forward& norm) {
+  if (!norm.has_stages()) return Extras::kNone;
   const bool does_more = norm.center || norm.bias || norm.x_bias || norm.dropout || norm.inv_std;
-  return norm.quantized.values && !does_more ? Stages::kScaling : Stages::kAny;
+  return norm.quantized.values && !does_more ? Extras::kScaling : Extras::kAny;
 }
 
 struct Problem {
@@ -35,7 +37,7 @@ struct Problem {
   gpu::Device device;
   int is_regular;  // Whether the parameters' types and addresses suit the faster kernels.
   int addends;     // Besides x: none, the residual, or `x_bias` too.
-  Stages stages;
+  Extras extras;
 };
 
 bool is_aligned(const RowView& view) { return reinterpret_cast<uintptr_t>(view.data) % 16 == 0; }
@@ -47,9 +49,9 @@ int strip_columns(int64_t rows, int64_t columns) {
 }
 
 ForwardPlan plan_forward(Problem problem) {
-  auto& [work, device, is_regular, addends, stages] = problem;
-  const bool has_stages = stages != Stages::kNone;
-  if (is_regular && stages == Stages::kScaling) {
+  auto& [work, device, is_regular, addends, extras] = problem;
+  const bool has_stages = extras != Extras::kNone;
+  if (is_regular && extras == Extras::kScaling) {
     const gpu::TeamPlan walk = gpu::plan_walk(work, device);
     if (walk.tile.edges == gpu::Edges::kWholePacks) return {ForwardPlan::kQuantized, walk};
   }
@@ -63,11 +65,18 @@ ForwardPlan plan_forward(Problem problem) {
   return {ForwardPlan::kWalk, gpu::plan_walk(work, device)};
 }
 
-gpu::TeamPlan plan_backward(Problem problem) {
-  const gpu::TeamPlan plan = gpu::plan_walk(problem.work, problem.device);
-  if (problem.stages == Stages::kNone || plan.tile.edges != gpu::Edges::kCutPacks) return plan;
-  problem.work.tile.generalize_if(true);  // The typed kernels have stages only for whole packs.
-  return gpu::plan_walk(problem.work, problem.device);
+struct BackwardProblem {
+  gpu::RowWork work;
+  gpu::Device device;
+  int has_stages;
+};
+
+gpu::TeamPlan plan_backward(BackwardProblem problem) {
+  auto& [work, device, has_stages] = problem;
+  const gpu::TeamPlan plan = gpu::plan_walk(work, device);
+  if (!has_stages || plan.tile.edges != gpu::Edges::kCutPacks) return plan;
+  work.tile.edges = gpu::Edges::kUnaligned;  // The typed kernels have stages only for whole packs.
+  return gpu::plan_walk(work, device);
 }
 
 }  // namespace
@@ -88,7 +97,7 @@ ForwardPlan plan(const Forward& norm, const gpu::Device& device) {
                           is_aligned(norm.bias) && is_aligned(norm.x_bias) &&
                           is_aligned(norm.quantized.smooth) && is_aligned(norm.quantized.values);
   const Problem problem{work, device, is_regular, norm.residual ? 1 + bool(norm.x_bias) : 0,
-                        stages_of(norm)};
+                        extras_of(norm)};
   static auto& plans = *new Memo<Problem, ForwardPlan>;
   return plans.get(problem, [&] { return plan_forward(problem); });
 }
@@ -107,8 +116,8 @@ gpu::TeamPlan plan(const Backward& norm, const gpu::Device& device) {
                           norm.d_inv_std);
   if (norm.parameter_gradients())
     work.max_slots = max_gpu_slots(space.groups, space.rows, space.width);
-  static auto& plans = *new Memo<Problem, gpu::TeamPlan>;
-  const Problem problem{work, device, false, 0, norm.has_stages() ? Stages::kAny : Stages::kNone};
+  const BackwardProblem problem{work, device, norm.has_stages()};
+  static auto& plans = *new Memo<BackwardProblem, gpu::TeamPlan>;
   return plans.get(problem, [&] { return plan_backward(problem); });
 }
 
@@ -159,7 +168,7 @@ int64_t split_bytes(int64_t groups, int64_t rows, int64_t width, int64_t accumul
 }
 
 int64_t cpu_slots(int64_t groups, int64_t rows, int64_t width) {
-  const int64_t worth_a_task = ceil_div(rows * width, int64_t{1} << 15);
+  const int64_t worth_a_task = ceil_div(rows * width, cpu::kTaskElements);
   const int64_t affordable = max<int64_t>(kMaxCpuPartialColumns / width, 8) / groups;
   const int64_t by_rows = max(rows / (4 * kMinRowsPerSlot), min<int64_t>(rows / 2, 4));
   return max<int64_t>(min(min(worth_a_task, affordable), by_rows), 1);

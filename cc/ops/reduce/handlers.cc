@@ -7,19 +7,14 @@
 namespace jax_ops::reduce {
 namespace {
 
-// Below this many elements, a task costs more to hand to a thread than to run.
-constexpr int64_t kTaskElements = 1 << 15;
-
 // Calls `body(group, begin, end)` on pieces of each group's `count` things.
 template <class Body>
 void for_pieces(cpu::Pool& pool, int64_t groups, int64_t count, int64_t piece,
                 int64_t thing_elements, Body body) {
-  const int64_t pieces = ceil_div(count, piece), all = groups * pieces;
-  const int64_t per_task = ceil_div(kTaskElements, min(piece, count) * thing_elements);
-  pool.for_each(ceil_div(all, per_task), [&](int64_t task) {
-    for (int64_t i = task * per_task; i < min((task + 1) * per_task, all); ++i)
-      body(i / pieces, i % pieces * piece, min((i % pieces + 1) * piece, count));
-  });
+  pool.for_parts(groups, ceil_div(count, piece), min(piece, count) * thing_elements,
+                 [&](int64_t group, int64_t part) {
+                   body(group, part * piece, min((part + 1) * piece, count));
+                 });
 }
 
 struct ReduceOp {
@@ -53,7 +48,7 @@ struct ReduceOp {
     const int64_t groups = reduction.space.groups, outputs = reduction.parts * reduction.inner;
     const int64_t each = ceil_div(reduction.length, reduction.parts);
     if (reduction.inner == 1) {
-      const int64_t piece = min<int64_t>(ceil_div(kTaskElements, each), kCpuLanes);
+      const int64_t piece = min<int64_t>(ceil_div(cpu::kTaskElements, each), kCpuLanes);
       return for_pieces(pool, 1, groups * outputs, piece, each,
                         [&](int64_t, int64_t begin, int64_t end) { run(reduction, begin, end); });
     }
@@ -97,7 +92,8 @@ struct SoftmaxOp {
       cpu::prefer_huge_pages(result.data,
                              space.groups * space.rows * space.width * size_of(result.dtype));
     const auto run = cpu::visit_instruction_set([](auto isa) { return &CpuKernels<isa>::softmax; });
-    for_pieces(pool, space.groups, space.rows, ceil_div(kTaskElements, space.width), space.width,
+    for_pieces(pool, space.groups, space.rows, ceil_div(cpu::kTaskElements, space.width),
+               space.width,
                [&](int64_t group, int64_t begin, int64_t end) { run(softmax, group, begin, end); });
   }
 

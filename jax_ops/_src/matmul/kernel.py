@@ -13,7 +13,6 @@ from jax_ops._src.core.signature import Arrays, Shaped
 from jax_ops._src.core.unary import UNARY
 from jax_ops._src.matmul.reference import Corner, ProductOptions
 
-# In the order of `Step` in cc/ops/matmul/arguments.h, and then the masks.
 _PER_ELEMENT = (
     "bias",
     "residual",
