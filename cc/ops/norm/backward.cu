@@ -4,6 +4,7 @@
 // The vendor header comes first.
 #include "gpu/tile/dispatch.h"
 #include "gpu/tile/pipeline.h"
+#include "gpu/tile/seldom.h"
 #include "gpu/tile/sum_slots.h"
 #include "gpu/tile/two_pass.h"
 #include "ops/norm/kernels.h"
@@ -50,14 +51,6 @@ void backward(const JAX_OPS_IN_PLACE Backward norm, const TeamLayout layout,
     advance(means, inv_stds);
     next_mean = means.load(walk.next_row()), next_inv_std = inv_stds.load(walk.next_row());
 
-    PerPack<Tile, uint32_t> kept{};
-    if (kStaged && norm.dropout) {
-      kept = kept.generate(
-          [&](int pack) { return draw_kept<Tile>(norm.dropout, seed, team.column(pack)); });
-      seeds.advance();
-      seed = seeds.load(walk.next_row());
-    }
-
     const Step<Tile> step = walk.await();
     const Row<Tile>& row = step.row;
     const auto total = totals.load(step);
@@ -91,11 +84,15 @@ void backward(const JAX_OPS_IN_PLACE Backward norm, const TeamLayout layout,
       }
       unrolled<Tile::kPacks>([&](int pack) {
         if (kTwoResults && d_residual_out) d_residual_out.store(row, pack, d_x[pack]);
-        if (kStaged && norm.dropout) d_x[pack] = dropped(norm.dropout, kept[pack], d_x[pack]);
+        if (const Dropout& dropout = vendor::first_argument(norm).dropout; kStaged && dropout) {
+          const uint32_t kept = draw_kept<Tile>(seldom_read(dropout), seed, team.column(pack));
+          d_x[pack] = dropped(seldom_read(dropout), kept, d_x[pack]);
+        }
         if (d_x_out) d_x_out.store(row, pack, d_x[pack]);
         if (kStaged && row.has(pack)) d_x_bias[pack] += d_x[pack];
       });
     }
+    if (kStaged) seeds.advance(), seed = seeds.load(walk.next_row());
     walk.release(totals, d_ys, d_totals);
   }
 
@@ -114,7 +111,7 @@ void launch(Backward norm, const TeamPlan& plan, Stream stream) {
         norm.workspace + split_bytes(space.groups, space.rows, space.width, sizeof(Acc));
     const SlotSums sums = slots > 1 ? redirect_gradients(norm, partials, slots) : SlotSums{};
     Backward measuring = norm;
-    measuring.d_total = {}, measuring.dropout = {};
+    measuring.d_total = {};
     launch_rows<Sums<Acc, 2>>(kernel, measuring, norm, plan, norm.workspace, stream);
     if (sums.count > 0) launch_sum_slots<Acc>(space, sums, slots, stream);
   };

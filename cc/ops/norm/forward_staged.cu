@@ -29,7 +29,7 @@ void forward_staged(const JAX_OPS_IN_PLACE Forward norm, const TeamLayout layout
   if (norm.residual) {
     const auto x = row.template fetch<Narrow>(norm.x, 0);
     static_assert(kHeldPacks * Tile::kPack <= 64);
-    uint64_t kept = 0;
+    uint64_t kept = 0;  // Drawn while the row is on its way.
     if (norm.dropout) {
       row.each([&](const Slot& slot) {
         const uint64_t own = draw_kept<Tile>(norm.dropout, seed, team.column(0) + slot.offset);

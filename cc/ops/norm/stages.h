@@ -7,8 +7,7 @@
 
 namespace jax_ops::norm {
 
-// A bit for each element of the pack that starts at `column`. It needs no data, so kernels draw it
-// while they wait for theirs.
+// A bit for each element of the pack that starts at `column`.
 template <class Tile>
 JAX_OPS_DEVICE uint32_t draw_kept(const Dropout& dropout, const Seed& seed, int64_t column) {
   if constexpr (Tile::kEdges != gpu::Edges::kWholePacks)
