@@ -66,6 +66,7 @@ const T& first_argument(const T& argument) {
   return argument;
 }
 inline void obscure(uint32_t&) {}
+inline void keep_order() {}
 inline int bit_width(uint32_t word) { return word ? 32 - __builtin_clz(word) : 0; }
 inline int count_ones(uint32_t word) { return __builtin_popcount(word); }
 inline float inverse_sqrt(float value) { return 1 / std::sqrt(value); }

@@ -57,6 +57,7 @@ struct FmaInstruction : QuadLayout {
       Fragment<Sum, kCount> a[kRows];
       unrolled<kRows>([&](int r) { a[r] = load(first_row + 8 * r * Slice::kRowBytes); });
       unrolled<kColumns>([&](int c) {
+        vendor::keep_order();
         const auto b = load(top + offset(c) * Slice::kRowBytes);
         unrolled<kCount>(
             [&](int k) { unrolled<kRows>([&](int r) { add(sums[r][c], a[r][k], b[k]); }); });

@@ -190,12 +190,14 @@ class GeneralEpilogue {
     }
   }
 
-  // Only the usual functions are unrolled over the whole tile.
+  // Only the usual functions are unrolled over the whole tile, and float64's are too large for it.
   JAX_OPS_DEVICE void activate(Values& values) const {
     const Unary chosen = product().activation;
     if (chosen == Unary::kRelu) return map(values, Relu<Math>{});
-    if (chosen == Unary::kGelu) return map(values, Gelu<Math>{});
-    if (chosen == Unary::kTanh) return map(values, Tanh<Math>{});
+    if constexpr (sizeof(Acc) == 4) {
+      if (chosen == Unary::kGelu) return map(values, Gelu<Math>{});
+      if (chosen == Unary::kTanh) return map(values, Tanh<Math>{});
+    }
     by_rotation<min(kColumns, 16)>(values, [&](auto& part) {
       visit_unary<Math>(product().activation, [&](auto function) {
         by_rotation<sizeof(Acc) == 8 ? 1 : 2>(part, [&](auto& few) { map(few, function); });
