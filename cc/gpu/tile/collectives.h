@@ -48,17 +48,18 @@ JAX_OPS_DEVICE Reducer merge_warp(Reducer state) {
 // needs.
 template <class Reducer>
 JAX_OPS_DEVICE Reducer merge_array(const Reducer* parts, const Exchange& exchange) {
-  const int count = exchange.parts, lanes = exchange.lanes;
-  Reducer state = Reducer::identity();
-  int first = vendor::thread_index() & (lanes - 1);
-  JAX_OPS_ROLLED
-  do {
-    JAX_OPS_UNROLL
-    for (int i = 0; i < kPartsPerLane; ++i) {
-      if (first + i * lanes < count) state.merge(parts[first + i * lanes]);
-    }
-    first += kPartsPerLane * lanes;
-  } while (first < count);
+  struct alignas(16) Share {
+    Reducer of[kPartsPerLane];
+  };
+  const int lanes = exchange.lanes, lane = vendor::thread_index() & (lanes - 1);
+  // Per thread, or AMD's compiler keeps each test below in scalar registers.
+  const int count = vendor::per_thread(exchange.parts) - lane * kPartsPerLane;
+  const Share share = reinterpret_cast<const Share*>(parts)[lane];
+  Reducer state = count > 0 ? share.of[0] : Reducer::identity();
+  JAX_OPS_UNROLL
+  for (int i = 1; i < kPartsPerLane; ++i) {
+    if (i < count) state.merge(share.of[i]);
+  }
   return merge_lanes(state, lanes);
 }
 
@@ -89,7 +90,7 @@ class Collectives {
  private:
   template <class Reducer>
   JAX_OPS_DEVICE Reducer* buffer(const Exchange& exchange) const {
-    const int offset = exchange.offset + round_ % 2 * exchange.parts * kMaxReducerBytes;
+    const int offset = exchange.offset + round_ % 2 * exchange.buffer_bytes;
     return reinterpret_cast<Reducer*>(vendor::shared_memory() + offset);
   }
 

@@ -11,6 +11,8 @@ constexpr int kWalkRegisters = 128, kSweepRegisters = 64;
 constexpr int kSmallTeamsBlock = 128;
 // Up to this many warps, all writing to each other is quicker than merging each block first.
 constexpr int kMaxClusterParts = 128;
+// No block has more warps than that either.
+static_assert(kMaxClusterParts <= 32 * kPartsPerLane, "the narrowest warp must merge them at once");
 
 int64_t pack_elements(const RowWork& work) { return 16 / size_of(work.tile.wide); }
 
@@ -50,8 +52,9 @@ struct Cut {
     block = shares_warp ? max(kSmallTeamsBlock, device.lanes) : threads;
 
     const auto exchange = [&](int64_t parts, int offset) {
-      const int lanes = min<int>(ceil_power_of_two(ceil_div(parts, kPartsPerLane)), device.lanes);
-      return Exchange{static_cast<int>(parts), lanes, offset};
+      const int lanes = ceil_power_of_two(ceil_div(parts, kPartsPerLane));
+      const int bytes = parts > 1 ? lanes * kPartsPerLane * kMaxReducerBytes : 0;
+      return Exchange{static_cast<int>(parts), lanes, offset, bytes};
     };
     const int warps = ceil_div(threads, device.lanes);
     const bool skips_block = is_clustered && warps * segments <= kMaxClusterParts;
@@ -133,7 +136,7 @@ std::optional<Cut> choose_sweep(const RowWork& work, const Device& device, int m
 }
 
 // `resident` is how many rows the device holds at once.
-int64_t choose_slots(const RowWork& work, int64_t resident) {
+int64_t choose_slots(const RowWork& work, const Cut& cut, int64_t resident) {
   const int64_t period = alignment_period(work);
   const int64_t limit = work.max_slots ? min(work.max_slots, work.rows) : work.rows;
   const auto allowed = [&](int64_t slots) {
@@ -141,6 +144,14 @@ int64_t choose_slots(const RowWork& work, int64_t resident) {
     slots = min(slots, limit);
     return slots == work.rows ? slots : min(max(slots / period * period, period), work.rows);
   };
+  // Short walks let the device even out its multiprocessors and keep its accesses in order, which
+  // is worth up to a tenth. Cut packs and clusters make a team too slow to start for that.
+  constexpr int kShortWalk = 8, kFewestWaves = 4, kMostWaves = 256;
+  const bool is_cheap =
+      work.starts_cheaply && work.tile.edges == Edges::kWholePacks && cut.segments == 1;
+  if (is_cheap && work.groups * work.rows >= kFewestWaves * kShortWalk * resident)
+    return min(ceil_div(work.rows, kShortWalk), ceil_div(kMostWaves * resident, work.groups));
+
   constexpr int kStartUpSteps = 2;
   const auto cost = [&](int64_t slots) {
     return ceil_div(work.groups * slots, resident) * (ceil_div(work.rows, slots) + kStartUpSteps);
@@ -211,7 +222,8 @@ RowWork row_work(const RowSpace& space, std::initializer_list<Role> arrays, Pack
 
 TeamPlan plan_walk(const RowWork& work, const Device& device) {
   const Cut cut = choose_walk(work, device);
-  return lay_out(work, device, cut, choose_slots(work, cut.resident_rows(device, kWalkRegisters)));
+  return lay_out(work, device, cut,
+                 choose_slots(work, cut, cut.resident_rows(device, kWalkRegisters)));
 }
 
 std::optional<TeamPlan> plan_sweep(const RowWork& work, const Device& device, int rows) {

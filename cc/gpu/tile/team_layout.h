@@ -27,9 +27,10 @@ constexpr int kMailboxesBytes = 16;
 struct Exchange {
   int parts;
   int lanes;  // That share the work of merging them.
-  int offset;
+  // Multiples of 16. Each lane loads kPartsPerLane parts whether they exist or not.
+  int offset, buffer_bytes;
 
-  int end() const { return offset + 2 * parts * kMaxReducerBytes; }
+  int end() const { return offset + 2 * buffer_bytes; }
 };
 
 struct TeamLayout {
@@ -91,6 +92,7 @@ struct RowWork {
   TileChoice tile;       // But for its packs, which the plan chooses.
   int64_t staged_bytes;  // For each element, over the arrays that are read.
   PackLimits limits;
+  int64_t starts_cheaply;  // Whether a walking team has little to load before its rows.
 };
 
 struct Role {
