@@ -8,6 +8,24 @@ import numpy as np
 import jax_ops
 from tests.support import F32, F64, TOLERANCE, assert_near, normal, run_with, wide
 
+BOTH = ["norm", "norm_backward"]
+
+
+def draw(*shapes, dtype=F32, mean=0.0):
+    rng = np.random.default_rng(0)
+    return [normal(rng, shape, dtype, mean) for shape in shapes]
+
+
+def exact_norm(total, axes, center, d_y=None, weight=1.0):
+    """The normalized values, and the total's gradient."""
+    centered = total - total.mean(axes, keepdims=True) if center else total
+    inv_std = (np.square(centered).mean(axes, keepdims=True) + 1e-6) ** -0.5
+    z = centered * inv_std
+    g = (z if d_y is None else d_y) * weight
+    return z, inv_std * (
+        g - center * g.mean(axes, keepdims=True) - z * (g * z).mean(axes, keepdims=True)
+    )
+
 
 @dataclass
 class Call:
@@ -40,9 +58,7 @@ def check(call, tolerance=None):
     rng = np.random.default_rng(1)
     types = jax.eval_shape(call.run, arrays)[0]
     cotangents = {name: normal(rng, x.shape, like.dtype) for name, like in types.items()}
-    outputs, stats, gradients = run_with(
-        ["norm", "norm_backward"], call.with_gradients, arrays, cotangents
-    )
+    outputs, stats, gradients = run_with(BOTH, call.with_gradients, arrays, cotangents)
     total = wide(outputs.get("total", x))
     accumulator = F64 if outputs.get("total", x).dtype == F64 else F32
     finest = tolerance or TOLERANCE[accumulator]

@@ -86,3 +86,21 @@ def test_a_parameter_that_broadcasts_along_the_row():
 def test_total_has_the_promoted_dtype(a, b, total):
     results = jax_ops.add_rms_norm(X.astype(a), X.astype(b))
     assert [result.dtype for result in results] == [a, total]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"dropout_rate": 0.1}, "no dropout_key; pass one key"),
+        ({"dropout_rate": 0.1, "dropout_key": 0}, "pass one key"),
+        ({"dropout_rate": 2, "dropout_key": jax.random.key(7)}, "at most 1"),
+        ({"quantize": "uint8"}, "jnp.float8_e5m2"),
+        ({"smooth": np.ones(3)}, "pass quantize too"),
+        ({"axis": (0, -2)}, "repeats an axis"),
+        ({"axis": 0, "weight": np.ones(3)}, r"pass a weight of shape \(2,\)"),
+    ],
+    ids=range(7),
+)
+def test_bad_dropout_quantizing_and_axes_are_named(options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        jax_ops.add_rms_norm(np.ones((2, 3)), np.ones((2, 3)), **options)
