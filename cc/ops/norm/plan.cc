@@ -52,6 +52,7 @@ ForwardPlan plan_forward(Problem problem) {
   auto& [work, device, is_regular, addends, extras] = problem;
   const bool has_stages = extras != Extras::kNone;
   if (is_regular && extras == Extras::kScaling) {
+    work.starts_cheaply = true;
     const gpu::TeamPlan walk = gpu::plan_walk(work, device);
     if (walk.tile.edges == gpu::Edges::kWholePacks) return {ForwardPlan::kQuantized, walk};
   }
@@ -110,7 +111,7 @@ gpu::TeamPlan plan(const Backward& norm, const gpu::Device& device) {
                                      {norm.d_total, true, true},
                                      {norm.d_x, false, false},
                                      {norm.d_residual, true, false}},
-                                    norm.has_stages() ? kStagedBackwardPacks : kBackwardPacks);
+                                    norm.d_x_bias ? kXBiasBackwardPacks : kBackwardPacks);
   const bool has_one_result = work.tile.narrow == work.tile.wide && !norm.has_stages();
   work.tile.generalize_if(!norm.d_y || (norm.d_residual && has_one_result) || norm.d_mean ||
                           norm.d_inv_std);

@@ -17,13 +17,13 @@ struct Quantized {
 
   JAX_OPS_SHARED explicit operator bool() const { return values || scales; }
 
+  JAX_OPS_SHARED float largest_code() const {
+    return kind == kInt8 ? 127 : kind == kE4M3 ? 448 : kind == kE4M3Fnuz ? 240 : 57344;
+  }
+
   // A row of zeros gets the least scale whose reciprocal is finite.
   JAX_OPS_SHARED float scale_for(float magnitude) const {
-    const float largest = kind == kInt8       ? 127
-                          : kind == kE4M3     ? 448
-                          : kind == kE4M3Fnuz ? 240
-                                              : 57344;
-    return max(magnitude / largest, FLT_MIN);
+    return max(magnitude / largest_code(), FLT_MIN);
   }
 
   // Calls `visit` with a value of the format, which has `round`.
