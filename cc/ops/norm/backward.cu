@@ -14,6 +14,12 @@ namespace jax_ops::norm {
 
 using namespace gpu;
 
+// Larger tiles have no registers for the gradient of `x_bias`.
+template <class Variant, bool kStaged>
+constexpr bool kMayHaveXBias =
+    kStaged && (Variant::kIsGeneral ||
+                Variant::Tile::kPacks <= kXBiasBackwardPacks.of(sizeof(typename Variant::Wide)));
+
 // kStaged says whether the call may have dropout or `x_bias`.
 template <class Variant, bool kStaged>
 JAX_OPS_KERNEL(vendor::kMaxWalkThreads)
@@ -53,19 +59,19 @@ void backward(const JAX_OPS_IN_PLACE Backward norm, const TeamLayout layout,
 
     const Step<Tile> step = walk.await();
     const Row<Tile>& row = step.row;
-    const auto total = totals.load(step);
+    auto total = totals.load(step);
     const auto d_y = !kGeneral || d_ys ? d_ys.load(step) : decltype(d_ys.load(step)){};
 
+    const auto centered = [&](int pack) { return total[pack].widen() - mean; };
     // inv_std goes with d_y, which is 0 where no element is. There, -mean * inv_std could overflow.
-    PerPack<Tile> centered, g;
+    PerPack<Tile> g;
     Sums<Acc, 2> sums{};
     unrolled<Tile::kPacks>([&](int pack) {
       const auto scaled = d_y[pack].widen() * inv_std;
-      centered[pack] = total[pack].widen() - mean;
       g[pack] = scaled * weight[pack];
-      d_weight[pack] += scaled * centered[pack];
+      d_weight[pack] += scaled * centered(pack);
       d_bias[pack] += d_y[pack].widen();
-      sums.merge({g[pack].sum(), (g[pack] * centered[pack]).sum()});
+      sums.merge({g[pack].sum(), (g[pack] * centered(pack)).sum()});
     });
     sums = pass == Pass::kApply ? partials.load(row) : team.merge(sums);
 
@@ -76,7 +82,9 @@ void backward(const JAX_OPS_IN_PLACE Backward norm, const TeamLayout layout,
                                              kGeneral ? d_means.load(row) : 0,
                                              kGeneral ? d_inv_stds.load(row) : 0);
       auto d_x = PerPack<Tile>::generate([&](int pack) {
-        return g[pack] - along.constant - centered[pack] * (inv_std * along.slope);
+        // Dropout needs the registers that would keep the centered values.
+        if (kStaged && Tile::kElements > 8) total[pack].keep_packed();
+        return g[pack] - along.constant - centered(pack) * (inv_std * along.slope);
       });
       if (d_totals) {
         const auto d_total = d_totals.load(step);
@@ -89,7 +97,7 @@ void backward(const JAX_OPS_IN_PLACE Backward norm, const TeamLayout layout,
           d_x[pack] = dropped(seldom_read(dropout), kept, d_x[pack]);
         }
         if (d_x_out) d_x_out.store(row, pack, d_x[pack]);
-        if (kStaged && row.has(pack)) d_x_bias[pack] += d_x[pack];
+        if (kMayHaveXBias<Variant, kStaged> && row.has(pack)) d_x_bias[pack] += d_x[pack];
       });
     }
     if (kStaged) seeds.advance(), seed = seeds.load(walk.next_row());
@@ -99,7 +107,7 @@ void backward(const JAX_OPS_IN_PLACE Backward norm, const TeamLayout layout,
   if (pass == Pass::kMeasure) return;
   team.store_parameter(norm.d_weight, d_weight);
   team.store_parameter(norm.d_bias, d_bias);
-  if (kStaged) team.store_parameter(norm.d_x_bias, d_x_bias);
+  if (kMayHaveXBias<Variant, kStaged>) team.store_parameter(norm.d_x_bias, d_x_bias);
 }
 
 void launch(Backward norm, const TeamPlan& plan, Stream stream) {
@@ -116,7 +124,7 @@ void launch(Backward norm, const TeamPlan& plan, Stream stream) {
     if (sums.count > 0) launch_sum_slots<Acc>(space, sums, slots, stream);
   };
   if (norm.has_stages() && !plan.tile.is_general()) {
-    return visit_typed_tile<Edges::kWholePacks, kStagedBackwardPacks>(
+    return visit_typed_tile<Edges::kWholePacks, kBackwardPacks>(
         plan.tile, [&](auto variant) { run(variant, backward<decltype(variant), true>); });
   }
   visit_tile<kBackwardPacks>(plan.tile, [&](auto variant) {

@@ -32,8 +32,10 @@ void forward_staged(const JAX_OPS_IN_PLACE Forward norm, const TeamLayout layout
     uint64_t kept = 0;  // Drawn while the row is on its way.
     if (norm.dropout) {
       row.each([&](const Slot& slot) {
-        const uint64_t own = draw_kept<Tile>(norm.dropout, seed, team.column(0) + slot.offset);
-        kept |= own << slot.number * Tile::kPack;
+        if (!slot.exists) return;
+        uint32_t own = draw_kept<Tile>(norm.dropout, seed, team.column(0) + slot.offset);
+        vendor::obscure(own);  // Or each of its bits is placed with 64-bit instructions.
+        kept |= uint64_t{own} << slot.number * Tile::kPack;
       });
     }
     const auto total_out = team.template window<Wide>(norm.total);
@@ -81,8 +83,8 @@ void forward_staged(const JAX_OPS_IN_PLACE Forward norm, const TeamLayout layout
     };
     const float base = call.weight_base.as<float>();
     if (call.center) unrolled<kAtOnce>([&](int i) { y[i] = y[i] - moments.mean; });
-    if (!call.weight) unrolled<kAtOnce>([&](int i) { y[i] = y[i] * inv_std; });
-    with(call.weight, [&](auto& own, const auto& weight) { own *= (weight + base) * inv_std; });
+    unrolled<kAtOnce>([&](int i) { y[i] = y[i] * inv_std; });
+    with(call.weight, [&](auto& own, const auto& weight) { own *= weight + base; });
     with(call.bias, [&](auto& own, const auto& bias) { own += bias; });
     if (kQuantizes)
       with(call.quantized.smooth, [&](auto& own, const auto& smooth) { own *= smooth; });

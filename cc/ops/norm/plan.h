@@ -11,7 +11,7 @@ namespace jax_ops::norm {
 inline constexpr gpu::PackLimits kForwardPacks{4, 4};
 inline constexpr gpu::PackLimits kBackwardPacks{2, 3};
 // With `x_bias`, a third gradient.
-inline constexpr gpu::PackLimits kStagedBackwardPacks{1, 2};
+inline constexpr gpu::PackLimits kXBiasBackwardPacks{1, 2};
 
 // Two rows share each load of the parameters, unless a residual needs the second one's registers.
 JAX_OPS_SHARED constexpr int sweep_rows(bool adds) { return adds ? 1 : 2; }
