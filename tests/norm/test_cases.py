@@ -137,6 +137,34 @@ def test_unit_noise_on_a_mean_of_2000(width):
     check(call, tolerance=2e-4)
 
 
+@pytest.mark.parametrize("dtype", [F16, BF16], ids=str)
+@pytest.mark.parametrize("width", [24, 777, 4096, 40_000, 300_000])
+def test_16_bit_rows_with_small_and_large_means(width, dtype):
+    means = np.float32([0, 300, 1.9, -2.1, 30, 0.5, -8])[:, None]
+    call = random_call(True, (len(means), width), F32, weight=F32)
+    call.arrays["x"] = (call.arrays["x"] - 0.5 + means).astype(dtype)
+    check(call)
+
+
+@pytest.mark.parametrize("width", [24, 777, 4096, 40_000])
+def test_constant_16_bit_rows_leave_their_neighbours_bits_alone(width):
+    x = normal(np.random.default_rng(0), (10, width), BF16, mean=1)
+    before = run_with(["norm"], lambda x: jax_ops.layer_norm(x, return_stats=True), x.copy())
+    x[::2] = np.float32([[0], [0.1], [-1234], [2.0**62], [2.0**100]])
+    after = jax_ops.layer_norm(x, return_stats=True)
+    assert not after[0][::2].any()
+    np.testing.assert_allclose(after[1].inv_std[::2], 1000, 1e-5)
+    assert_same_bits(*jax.tree.map(lambda a: a[1::2], (after, before)))
+
+
+@pytest.mark.parametrize("width", [10_547, 17_134, 20_008, 100_003])
+@pytest.mark.parametrize("dtype", [F16, BF16], ids=str)
+def test_constant_16_bit_rows_whose_sum_is_rounded(every_path, dtype, width):
+    x = np.repeat(np.float32([[8004], [2047], [-1021], [255]]), width, 1).astype(dtype)
+    assert not np.any(run_with(["norm"], jax_ops.layer_norm, x))
+    assert not np.any(run_with(["norm"], jax_ops.add_layer_norm, x, np.zeros_like(x))[0])
+
+
 @pytest.mark.parametrize("width", [5, 777, 20_001])
 def test_constant_and_zero_rows(every_path, width):
     x = np.repeat(np.float32([[0], [0.1], [-1234.567], [3e8]]), width, 1)

@@ -26,8 +26,8 @@ JAX_OPS_SHARED void forward_down(const Forward& norm, Columns& columns) {
       return Sums<V, 2>{deviation, deviation * deviation};
     });
     const V correction = norm.center ? sums.of[0] * inverse_count : V{};
-    const V inv_std = columns.inverse_sqrt(sums.of[1] * inverse_count - correction * correction,
-                                           norm.epsilon.as<Acc>());
+    const V variance = sums.of[1] * inverse_count - columns.finite_or_zero(correction * correction);
+    const V inv_std = columns.inverse_sqrt(variance, norm.epsilon.as<Acc>());
     mean += columns.finite_or_zero(correction);
     columns.store_once(norm.mean, mean), columns.store_once(norm.inv_std, inv_std);
     columns.each([&](int row) {

@@ -64,6 +64,8 @@ void forward_sweep(const JAX_OPS_IN_PLACE Forward norm, const TeamLayout layout)
   const auto weights = team.template window<Parameter>(norm.weight);
   const auto biases = team.template window<Parameter>(norm.bias);
   const auto y_out = team.template window<Narrow>(norm.y);
+  bool has_row[kRows];  // Found once, or the team's place stays in registers.
+  unrolled<kRows>([&](int r) { has_row[r] = r == 0 || team.row(r).elements; });
   // The parameters come from the cache, a pack at a time.
   unrolled<Tile::kPacks>([&](int pack) {
     if (!columns.has(pack)) return;
@@ -73,7 +75,7 @@ void forward_sweep(const JAX_OPS_IN_PLACE Forward norm, const TeamLayout layout)
     unrolled<kRows>([&](int r) {
       totals[r][pack].keep_packed();
       const auto z = (totals[r][pack].widen() - moments[r].mean) * inv_std[r];
-      if (team.row(r).elements) y.store(columns, pack, z * weight + bias);
+      if (has_row[r]) y.store(columns, pack, z * weight + bias);
       y.advance();
     });
   });

@@ -5,8 +5,9 @@
 
 namespace jax_ops::norm {
 
-// Two passes for a layer norm; an RMS norm takes its moments about zero. The rows share their
-// reductions. `inverse_count` is 1 / team.count(), which loops would not hoist.
+// Two passes for a layer norm, of which 16-bit rows seldom need the second; an RMS norm takes its
+// moments about zero. The rows share their reductions. `inverse_count` is 1 / team.count(), which
+// loops would not hoist.
 //
 // `for_packs(use)` calls `use(r, row, pack, values)` for each pack of each row r.
 template <class Variant, int kRows, class Team, class ForPacks, class Acc>
@@ -15,42 +16,61 @@ JAX_OPS_DEVICE gpu::Fragment<Moments<Acc>, kRows> measure(Team& team, ForPacks f
   using namespace gpu;
   using Tile = typename Variant::Tile;
   using Result = Fragment<Moments<Acc>, kRows>;
+  const Acc count = team.count();
 
-  Sums<Acc, kRows> first{};
   if (!center) {
+    Sums<Acc, kRows> squares{};
     for_packs([&](int r, Row<Tile>, int, const Values<Tile>& total) {
-      first.of[r] += (total * total).sum();
+      squares.of[r] += (total * total).sum();
     });
-    first = team.merge(first);
-    return Result::generate([&](int r) { return Moments<Acc>{team.count(), 0, first.of[r]}; });
+    squares = team.merge(squares);
+    return Result::generate([&](int r) { return Moments<Acc>{count, 0, squares.of[r]}; });
   }
-  for_packs([&](int r, Row<Tile>, int, const Values<Tile>& total) { first.of[r] += total.sum(); });
+
+  // While mean² is at most 4 times the variance, sum(x²) - mean * sum(x) cancels little, and the
+  // mean's rounding is far below what 16 bits show.
+  constexpr bool kIsNarrow = !Variant::kIsGeneral && sizeof(typename Variant::Wide) == 2;
+  Sums<Acc, (1 + kIsNarrow) * kRows> first{};
+  for_packs([&](int r, Row<Tile>, int, const Values<Tile>& total) {
+    first.of[r] += total.sum();
+    if constexpr (kIsNarrow) first.of[kRows + r] += (total * total).sum();
+  });
   first = team.merge(first);
 
-  // The sum of 16-bit values has bits to spare, so its quotient needs no correction but a
-  // division's.
-  constexpr bool kCorrects = Variant::kIsGeneral || sizeof(typename Variant::Wide) > 2;
-  const auto guess = Fragment<Acc, kRows>::generate([&](int r) {
-    const Acc quotient = first.of[r] * inverse_count;
-    const Acc remainder = fma(-quotient, team.count(), first.of[r]);
-    return kCorrects || !is_finite(quotient) ? quotient : fma(remainder, inverse_count, quotient);
+  Result moments;
+  bool is_settled[kRows] = {};
+  unrolled<kRows>([&](int r) {
+    const Acc sum = first.of[r], quotient = sum * inverse_count;
+    // Rounded as a division would be: in a huge row, even one bit's deviation overflows its square.
+    const Acc mean = fma(fma(-quotient, count, sum), inverse_count, quotient);
+    moments[r] = {count, is_finite(quotient) ? mean : quotient, 0};
+    if constexpr (kIsNarrow) {
+      const Acc share = moments[r].mean * sum, squares = first.of[kRows + r] - share;
+      moments[r].squares = squares;
+      is_settled[r] = share <= 4 * squares && is_finite(squares);
+    }
   });
-  Sums<Acc, (1 + kCorrects) * kRows> second{};
-  for_packs([&](int r, Row<Tile> row, int pack, const Values<Tile>& total) {
-    const auto deviations = row.masked(pack, total - guess[r]);
-    const Acc sum = deviations.sum(), squares = (deviations * deviations).sum();
-    if (!row.has(pack)) return;
-    second.of[r] += squares;
-    if constexpr (kCorrects) second.of[kRows + r] += sum;
+
+  // Where this pass is seldom taken, it takes one row at a time, which needs fewer registers.
+  constexpr int kAtOnce = kIsNarrow ? 1 : kRows;
+  unrolled<kRows / kAtOnce>([&](int turn) {
+    if (kIsNarrow && !vendor::any_lane(!is_settled[turn])) return;
+    Sums<Acc, 2 * kAtOnce> second{};
+    for_packs([&](int r, Row<Tile> row, int pack, const Values<Tile>& total) {
+      const auto deviations = row.masked(pack, total - moments[r].mean);
+      const Acc sum = deviations.sum(), squares = (deviations * deviations).sum();
+      if (r / kAtOnce != turn || !row.has(pack)) return;
+      second.of[r % kAtOnce] += squares, second.of[kAtOnce + r % kAtOnce] += sum;
+    });
+    second = team.merge(second);
+    unrolled<kAtOnce>([&](int i) {
+      auto& own = moments[turn + i];
+      if (is_settled[turn + i]) return;
+      own =
+          Moments<Acc>::about(own.mean, count, inverse_count, second.of[kAtOnce + i], second.of[i]);
+    });
   });
-  second = team.merge(second);
-  return Result::generate([&](int r) {
-    if constexpr (!kCorrects)
-      return Moments<Acc>{team.count(), guess[r], second.of[r]};
-    else
-      return Moments<Acc>::about(guess[r], team.count(), inverse_count, second.of[kRows + r],
-                                 second.of[r]);
-  });
+  return moments;
 }
 
 // Of rows in registers.
