@@ -13,8 +13,6 @@ namespace jax_ops::reduce {
 
 using namespace gpu;
 
-constexpr int kThreads = 256;
-
 template <class Acc>
 using State = RowReducer<ScalarMath<Acc>>;
 

@@ -6,6 +6,8 @@
 
 namespace jax_ops::reduce {
 
+constexpr int kThreads = 256;
+
 template <class Acc, uint32_t kFields>
 constexpr int kColumns = sizeof(Acc) == 8 || !kFields ? 2 : 4;
 

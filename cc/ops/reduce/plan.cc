@@ -39,11 +39,11 @@ RowsPlan plan_rows(const Reduction& reduction, const gpu::Device& device) {
   // Rows that are a multiple of 32 bytes would meet in few banks of shared memory.
   const int64_t row_bytes = length * size_of(reduction.dtype);
   const bool is_short =
-      length < 64 && row_bytes % 32 != 0 && row_bytes * kShortRowThreads <= device.shared_per_block;
+      length < 64 && row_bytes % 32 != 0 && row_bytes * kRowThreads <= device.shared_per_block;
   const int64_t each =
       clamp<int64_t>(192 / row_bytes, 1, ceil_div(reduction.space.groups, kWarps * 32));
   return {static_cast<int>(clamp<int64_t>(lanes, is_long ? 2 : 1, device.lanes)), is_long,
-          static_cast<int>(is_short * each * kShortRowThreads)};
+          static_cast<int>(is_short * each * kRowThreads)};
 }
 
 SoftmaxPlan plan(const Softmax& softmax, const gpu::Device& device) {
@@ -52,12 +52,13 @@ SoftmaxPlan plan(const Softmax& softmax, const gpu::Device& device) {
     gpu::Device device;
     int is_forward;
   };
-  const gpu::RowWork work = gpu::row_work(softmax.space,
-                                          {{softmax.x, false, true},
-                                           {softmax.d_y, false, true},
-                                           {softmax.y, false, false},
-                                           {softmax.d_x, false, false}},
-                                          kSoftmaxPacks);
+  gpu::RowWork work = gpu::row_work(softmax.space,
+                                    {{softmax.x, false, true},
+                                     {softmax.d_y, false, true},
+                                     {softmax.y, false, false},
+                                     {softmax.d_x, false, false}},
+                                    kSoftmaxPacks);
+  work.starts_cheaply = true;
   static auto& plans = *new Memo<Problem, SoftmaxPlan>;
   return plans.get({work, device, !softmax.d_y}, [&]() -> SoftmaxPlan {
     const auto held = softmax.d_y ? std::nullopt : gpu::plan_hold(work, device);

@@ -16,7 +16,7 @@ struct RowsPlan {
   int short_rows;  // In a block, if they are better taken a thread to a row.
 };
 
-constexpr int kShortRowThreads = 128;
+constexpr int kRowThreads = 128;
 
 RowsPlan plan_rows(const Reduction& reduction, const gpu::Device& device);
 

@@ -12,16 +12,33 @@ struct Stretches {
   int length;
 };
 
+constexpr int kPack = 8;
+
+// 16-bit rows have so many values to a byte that they are bound by instructions. So batches in
+// which every value counts have a loop of their own, with no masks and no places.
+template <uint32_t kFields, int kPacks, class T>
+JAX_OPS_DEVICE void add_whole_batches(State<float>& state, const T* from, int stride, int count) {
+  using Stored = Pack<T, float, kPack>;
+  JAX_OPS_ROLLED
+  for (; count > 0; --count, from += kPacks * stride) {
+    const auto packs = Fragment<Stored, kPacks>::generate([&](int pack) {
+      return Stored::load(reinterpret_cast<const char*>(from + pack * stride));
+    });
+    auto batch = Fragment<float, kPacks * kPack>::generate(
+        [&](int i) { return packs[i / kPack].widen()[i % kPack]; });
+    add(state, kFields, batch.values, ~0u >> (32 - kPacks * kPack), [](int) { return 0; });
+  }
+}
+
 // A few lanes, up to a warp, take a stretch of a row. They load whole packs, whatever its length,
 // and leave out what is not theirs.
 template <class Acc, uint32_t kFields, int kPacks>
-JAX_OPS_KERNEL(kThreads)
+JAX_OPS_KERNEL(kRowThreads)
 void along_rows(const JAX_OPS_IN_PLACE Reduction reduction, const Stretches stretches) {
-  constexpr int kPack = 8;
   const uint32_t fields = kFields ? kFields : reduction.wanted;
   uint32_t item = vendor::thread_index();
   const int lane = stretches.lanes.take_digit(item), stride = stretches.lanes.value * kPack;
-  item += vendor::block_index() * stretches.lanes.divide(kThreads);
+  item += vendor::block_index() * stretches.lanes.divide(kRowThreads);
   uint32_t group = item;
   const int64_t first = int64_t{stretches.parts.take_digit(group)} * stretches.length;
 
@@ -35,8 +52,24 @@ void along_rows(const JAX_OPS_IN_PLACE Reduction reduction, const Stretches stre
       min<int64_t>(reduction.space.groups * reduction.length - (start - skew), INT32_MAX);
 
   auto state = State<Acc>::identity();
+  // Where rows start inside packs, the first batch has values of the row before.
+  const int batch = kPacks * stride, first_whole = reduction.length % kPack ? batch : 0;
+  int whole = 0;
+  if constexpr (kFields && !(kFields & bit(kArgMax)) && kPacks > 1) {
+    if (size_of(reduction.dtype) == 2) {
+      whole = stretches.lanes.divide(max(end - first_whole, 0) / (kPacks * kPack));
+      visit_float<2>(reduction.dtype, [&](auto element) {
+        const auto* x = reinterpret_cast<const decltype(element)*>(reduction.x) + (start - skew);
+        add_whole_batches<kFields, kPacks>(state, x + first_whole + lane * kPack, stride, whole);
+      });
+    }
+  }
+  // The other batches are before and after those.
+  const auto past_whole = [&](int at) {
+    return at - lane * kPack == first_whole ? at + whole * batch : at;
+  };
   JAX_OPS_ROLLED
-  for (int at = lane * kPack; at < end; at += kPacks * stride) {
+  for (int at = past_whole(lane * kPack); at < end; at = past_whole(at + batch)) {
     uint32_t counts = ~0u >> (32 - kPacks * kPack);
     const auto below = [&](int limit, int pack) {
       return (1u << clamp(limit - (at + pack * stride), 0, +kPack)) - 1;
@@ -91,7 +124,7 @@ void along_rows(const JAX_OPS_IN_PLACE Reduction reduction, const Stretches stre
 
 // A block copies its rows to shared memory as they lie, and then a thread takes a row.
 template <uint32_t kFields>
-JAX_OPS_KERNEL(kShortRowThreads)
+JAX_OPS_KERNEL(kRowThreads)
 void short_rows(const JAX_OPS_IN_PLACE Reduction reduction, const int block_rows) {
   const int length = reduction.length, row_bytes = length * size_of(reduction.dtype);
   const int64_t first = int64_t{vendor::block_index()} * block_rows;
@@ -100,15 +133,14 @@ void short_rows(const JAX_OPS_IN_PLACE Reduction reduction, const int block_rows
   char* shared = vendor::shared_memory();
   int at = 16 * vendor::thread_index();
   JAX_OPS_ROLLED
-  for (; at + 16 <= rows * row_bytes; at += 16 * kShortRowThreads)
-    copy_pack(shared + at, from + at);
+  for (; at + 16 <= rows * row_bytes; at += 16 * kRowThreads) copy_pack(shared + at, from + at);
   if (const int left = rows * row_bytes - at; left > 0)
     Pack<Float16, float, 8>::load(from + at, (1u << left / 2) - 1).store(shared + at);
   await_packs();
   vendor::sync_block();
 
   JAX_OPS_ROLLED
-  for (int row = vendor::thread_index(); row < rows; row += kShortRowThreads) {
+  for (int row = vendor::thread_index(); row < rows; row += kRowThreads) {
     auto state = State<float>::identity();
     visit_float<4>(reduction.dtype, [&](auto element) {
       const auto* own = reinterpret_cast<const decltype(element)*>(shared + row * row_bytes);
@@ -128,14 +160,14 @@ void short_rows(const JAX_OPS_IN_PLACE Reduction reduction, const int block_rows
 void launch_along(const Reduction& reduction, Stream stream) {
   const RowsPlan plan = plan_rows(reduction, current_device());
   const int64_t count = reduction.space.groups * reduction.parts;
-  require(count < INT32_MAX - kThreads, "too many rows for one launch");
+  require(count < INT32_MAX - kRowThreads, "too many rows for one launch");
   visit_work(reduction, [&](auto work) {
     using Acc = typename decltype(work)::Acc;
     constexpr uint32_t kFields = decltype(work)::kFields;
     if constexpr (kFields != 0) {
       if (const int rows = plan.short_rows) {
         const int bytes = rows * reduction.length * size_of(reduction.dtype);
-        return vendor::launch(short_rows<kFields>, {ceil_div(count, rows), kShortRowThreads, bytes},
+        return vendor::launch(short_rows<kFields>, {ceil_div(count, rows), kRowThreads, bytes},
                               stream, reduction, rows);
       }
     }
@@ -144,8 +176,8 @@ void launch_along(const Reduction& reduction, Stream stream) {
     constexpr int kManyPacks = sizeof(Acc) == 8 ? 1 : 4;
     const auto kernel =
         plan.takes_many_packs ? along_rows<Acc, kFields, kManyPacks> : along_rows<Acc, kFields, 1>;
-    vendor::launch(kernel, {ceil_div(count * plan.lanes, kThreads), kThreads}, stream, reduction,
-                   stretches);
+    vendor::launch(kernel, {ceil_div(count * plan.lanes, kRowThreads), kRowThreads}, stream,
+                   reduction, stretches);
   });
 }
 
