@@ -6,8 +6,9 @@
 
 namespace jax_ops {
 
+// Of a vector, lane by lane.
 template <class T>
-JAX_OPS_SHARED bool is_finite(T value) {
+JAX_OPS_SHARED auto is_finite(T value) {
   return value - value == 0;
 }
 

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "core/portable.h"
+#include "core/reducers.h"
 
 namespace jax_ops {
 
@@ -71,7 +72,9 @@ struct LogSumExp {
 template <class Math>
 struct RowReducer {
   using V = typename Math::Value;
-  V sum, squares, count, mean, deviations, prod;
+  V sum, squares, count, deviations, prod;
+  // The mean is their sum. Counted from the first values' mean, its small steps are not lost.
+  V anchor, offset;
   LogSumExp<Math> exponentials;
   V depths;  // The sum of exp(x - level) * (level - x), for an entropy.
   Extreme<Math> max, negated_min, abs_max;
@@ -108,8 +111,10 @@ struct RowReducer {
       sum += part;
       if (wanted & bit(kMean)) {
         const V part_mean = part / (added == 0 ? one : added);
-        leave_out(part_mean);
-        merge_moments(added, part_mean,
+        // Of a sum that overflowed, the deviations are infinite, and inf - inf must not hide that.
+        leave_out(is_finite(part_mean) ? part_mean : V{});
+        anchor = count == 0 ? part_mean : anchor;
+        merge_moments(added, part_mean - anchor,
                       total([&](V x) { return (x - part_mean) * (x - part_mean); }));
       }
     }
@@ -143,7 +148,10 @@ struct RowReducer {
   JAX_OPS_SHARED void merge_with(uint32_t wanted, Peer peer) {
     if (wanted & (bit(kCount) | bit(kMean))) {
       const V other_count = peer(count);
-      if (wanted & bit(kMean)) merge_moments(other_count, peer(mean), peer(deviations));
+      if (wanted & bit(kMean)) {
+        offset += anchor, anchor = V{};
+        merge_moments(other_count, peer(offset), peer(deviations));
+      }
       count += other_count;
     }
     if (wanted & bit(kSum)) sum += peer(sum);
@@ -165,8 +173,8 @@ struct RowReducer {
   template <class Store>
   JAX_OPS_SHARED void finish(Store store) const {
     store(kSum, sum), store(kSquares, squares), store(kCount, count), store(kProd, prod);
-    store(kMean, mean), store(kDeviations, deviations), store(kLevel, exponentials.level),
-        store(kExponentials, exponentials.sum);
+    store(kMean, anchor + offset), store(kDeviations, deviations),
+        store(kLevel, exponentials.level), store(kExponentials, exponentials.sum);
     store(kDepths, depths);
     store(kMax, max.value), store(kMin, -negated_min.value), store(kAbsMax, abs_max.value);
     store(kArgMax, max.index), store(kArgMin, negated_min.index), store(kAbsArgMax, abs_max.index);
@@ -180,11 +188,12 @@ struct RowReducer {
   }
 
   // Chan's update, as in `Moments` but with no branch, since lanes may differ.
-  JAX_OPS_SHARED void merge_moments(V other_count, V other_mean, V other_deviations) {
+  JAX_OPS_SHARED void merge_moments(V other_count, V other_offset, V other_deviations) {
     const V share = other_count == 0 ? V{} : other_count / (count + other_count),
-            delta = other_mean - mean;
-    deviations += other_deviations + (delta * share) * (delta * count);
-    mean += delta * share;
+            delta = other_offset - offset;
+    // A mean is NaN only beside deviations that are NaN or infinite, and they tell which it is.
+    deviations += other_deviations + Math::max_number(V{}, (delta * share) * (delta * count));
+    offset += delta * share;
   }
 };
 

@@ -228,6 +228,21 @@ def test_variance_of_unit_noise_on_a_large_mean():
     assert_near(result, exact_product(a, b)[0].var(1), 2e-4)
 
 
+def test_variance_under_an_additive_mask_is_infinite(every_path):
+    a, b = factors(4, 601, 16, BF16)
+    bias = np.zeros((4, 601), F32)
+    bias[0, 300:] = bias[1, :300] = bias[2:, 100:200] = np.finfo(F32).min
+    bias[2:, 500] = np.inf, np.nan
+    result = run_with(
+        ["matmul_reduce"],
+        lambda a, b, bias: jax_ops.matmul_reduce(a, b, "var", bias=bias),
+        a,
+        b,
+        bias,
+    )
+    np.testing.assert_array_equal(result, [np.inf, np.inf, np.nan, np.nan])
+
+
 @pytest.mark.parametrize(
     ("dtype", "precision"), [(F32, None), (F32, "highest"), (F64, None)], ids=str
 )

@@ -77,6 +77,21 @@ def test_layer_norm(dtype, k, weight_shape):
 
 
 @pytest.mark.parametrize("dtype", [BF16, F32], ids=str)
+def test_layer_norm_about_a_large_mean(dtype):
+    """A constant row shows the mean's error, divided by the root of epsilon."""
+    a, b = np.zeros((4, 16), dtype), np.zeros((16, 20_001), dtype)
+    bias = normal(np.random.default_rng(0), (4, 20_001), F32, 2000)
+    bias[2:] = [[2001], [-8005]]
+    result = run_with(
+        ["matmul_reduce"], lambda a, b, c: jax_ops.matmul_layer_norm(a, b, bias=c), a, b, bias
+    )
+    assert not np.any(result[2:])
+    values = wide(bias[:2])
+    exact = (values - values.mean(1, keepdims=True)) / values.std(1, keepdims=True)
+    assert_near(result[:2], exact, max(TOLERANCE[dtype], 1e-4), axis=-1)
+
+
+@pytest.mark.parametrize("dtype", [BF16, F32], ids=str)
 def test_a_row_that_a_large_negative_bias_masks_whole(dtype):
     """As in attention. The sum of the exponentials would be lost in their logsumexp."""
     a, b = factors(4, 300, 16, dtype)

@@ -123,6 +123,19 @@ def test_ties_nan_and_infinities(axis):
     )
 
 
+@pytest.mark.parametrize("dtype", [F16, BF16], ids=str)
+@pytest.mark.parametrize("length", [64, 131, 200, 1024, 3073, 9000])
+def test_16_bit_rows_whose_level_moves(length, dtype):
+    x, ramp = data((12, length)), np.linspace(0, 1, length)
+    x[0] = x[1, : length * 3 // 4] = -np.inf
+    x[2:4, length // 2] = np.nan, np.inf
+    x[4:10] += np.array([[25], [-25], [300], [-300], [60_000], [40]]) * ramp
+    x[9] -= 40
+    x[10] -= 30_000
+    check(x.astype(dtype), 1, [GROUPS[1], GROUPS[4]])
+    check(x[4:10].astype(dtype), 1, [GROUPS[0], GROUPS[3]])
+
+
 @pytest.mark.parametrize("axis", [0, 1])
 def test_a_large_mean_and_large_halves(axis):
     x = data((900, 900), mean=2000)
@@ -130,6 +143,59 @@ def test_a_large_mean_and_large_halves(axis):
         run_with(["reduce"], lambda x: jax_ops.reduce(x, "var", axis), x), wide(x).var(axis), 2e-4
     )
     check(data((40, 40), F16, 8000), axis, [("sum_squares",)])
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((16, 70_001), 1), ((70_001, 16), 0)], ids=str)
+def test_the_variance_of_long_rows_that_are_nearly_constant(shape, axis):
+    x = data(shape, BF16, 2000)  # It rounds to 2000 nearly everywhere.
+    found = run_with(["reduce"], lambda x: jax_ops.reduce(x, "var", axis), x)
+    np.testing.assert_allclose(found, wide(x).var(axis), 2e-5, 1e-7)
+
+
+@pytest.mark.parametrize("padding", ["left", "right"])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_padded_constant_rows_have_no_variance(axis, padding):
+    x = np.full((16, 70_001), 2.0**100, BF16)
+    where = np.arange(70_001) >= np.linspace(0.3, 0.8, 16)[:, None] * 70_001
+    where = where if padding == "left" else where[:, ::-1]
+    x, where = (np.moveaxis(array, 1, axis) for array in (x, where))
+    found = run_with(["reduce"], lambda x, w: jax_ops.reduce(x, "var", axis, where=w), x, where)
+    assert not np.any(found)
+
+
+@pytest.mark.parametrize(("length", "dtype"), [(37, F32), (1000, F64), (70_001, BF16)], ids=str)
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_variance_that_overflows_is_infinite(axis, length, dtype):
+    x, largest = data((8, length), dtype), jnp.finfo(dtype).max
+    x[0, length // 2 :] = x[1, : length // 2] = x[2, 3] = x[3, -1] = -largest
+    x[3, 0] = largest
+    x[4:7, :10] = -largest
+    x[4:7, -2] = np.inf, -np.inf, np.nan
+    x[7, 1] = np.inf
+    x, where = np.moveaxis(x, 1, axis), np.expand_dims(np.arange(length) % 11 != 5, 1 - axis)
+    found = run_with(
+        ["reduce"],
+        lambda x, where: [jax_ops.reduce(x, "var", axis, where=w) for w in (None, where)],
+        x,
+        where,
+    )
+    np.testing.assert_array_equal(found, [[np.inf] * 4 + [np.nan] * 4] * 2)
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis"), [((4, 400_001), 1), ((900, 900), 0), ((60_000, 2, 3), (0, 2))], ids=str
+)
+def test_the_gradient_of_a_variance_about_a_large_mean(shape, axis):
+    x = data(shape, F32, 2000)
+    found = run_with(["reduce"], jax.grad(lambda x: jax_ops.reduce(x, "var", axis).sum()), x)
+    mean = wide(x).mean(axis, keepdims=True)
+    np.testing.assert_allclose(found * (x.size / mean.size / 2), wide(x) - mean, 0, 2e-4)
+
+
+def test_a_logsumexp_is_never_below_the_maximum():
+    x = data((200, 2048), BF16, -26)
+    x[:, 1500] = 0
+    assert (run_with(["reduce"], lambda x: jax_ops.reduce(x, "logsumexp", 1), x) >= 0).all()
 
 
 @hypothesis.settings(max_examples=25)

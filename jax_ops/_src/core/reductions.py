@@ -39,6 +39,7 @@ FIELDS = _PUBLIC_FIELDS | {
     "depths": (*_EXPONENTIALS, "depths"),  # The sum of exp(x - level) * (level - x).
     "abs_argmax": ("abs_max", "abs_argmax"),
     "count": ("count",),
+    "center": _MOMENTS,  # The mean, without the rounding of a large sum.
 }
 INDEX_OF = {"max": "argmax", "min": "argmin", "abs_max": "abs_argmax"}
 INDICES = tuple(INDEX_OF.values())
@@ -49,7 +50,7 @@ _SAVED = {
     **{extreme: (index,) for extreme, index in INDEX_OF.items()},
     "mean": ("count",),
     "mean_squares": ("count",),
-    "var": ("mean", "count"),
+    "var": ("center", "count"),
     "logsumexp": _EXPONENTIALS,
 }
 
@@ -61,7 +62,8 @@ def public_names(op: Any) -> tuple[str, ...]:
 
 def flowing_back(cotangents: Arrays) -> Arrays:
     """Without those of results that are only saved, which higher derivatives work out again."""
-    return {name: c for name, c in cotangents.items() if name not in ("count", *_EXPONENTIALS)}
+    only_saved = ("center", "count", *_EXPONENTIALS)
+    return {name: c for name, c in cotangents.items() if name not in only_saved}
 
 
 def saved_for(names: Iterable[str]) -> list[str]:
@@ -75,7 +77,7 @@ def slope(name: str, x: jax.Array, saved: Arrays, index: jax.Array | None) -> An
     if name in INDEX_OF:
         sign = jnp.where(x >= 0, 1, -1) if name == "abs_max" else 1
         return jnp.where(index == saved[INDEX_OF[name]], sign, 0).astype(x.dtype)
-    return 2 * (x - saved["mean"]) if name == "var" else 2 * x if "squares" in name else 1
+    return 2 * (x - saved["center"]) if name == "var" else 2 * x if "squares" in name else 1
 
 
 def cotangent(saved: Arrays, slope_of: Callable[[str], Any]) -> Any:
@@ -146,6 +148,8 @@ def reduce(x: jax.Array, name: str, axis: int, mask: jax.Array | None) -> jax.Ar
             return jnp.square(kept(x, 0)).sum(axis)
         case "mean" | "mean_squares":
             return of(name.replace("mean", "sum")) / of("count")
+        case "center":
+            return of("mean")
         case "var":
             return reduce(x - jnp.expand_dims(of("mean"), axis), "mean_squares", axis, mask)
         case "prod":
@@ -209,6 +213,12 @@ def finish(parts: Arrays, name: str) -> jax.Array:
         case _:
             counts, means, deviations = (parts[field] for field in _MOMENTS)
             count = counts.sum(-2, keepdims=True)
-            offsets = means - (counts / count * means).sum(-2, keepdims=True)
-            between = jnp.where(counts > 0, counts * jnp.square(offsets), 0)
+            # Counted from one of the parts' means, or a large mean's rounding is felt.
+            anchor = jnp.where(counts > 0, means, -jnp.inf).max(-2, keepdims=True)
+            offset = (counts / count * (means - anchor)).sum(-2, keepdims=True)
+            if name == "center":
+                return (anchor + offset).squeeze(-2)
+            between = counts * jnp.square(means - anchor - offset)
+            # Where a mean is NaN, the deviations tell an overflow from a NaN in the row.
+            between = jnp.where(between > 0, between, 0)
             return ((deviations + between) / count).sum(-2)

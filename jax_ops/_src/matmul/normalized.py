@@ -76,7 +76,7 @@ def _launch(
     product, is_softmax = options.product, options.epsilon is None
     twice = _multiplies_twice(operands, product, shard.platform)
     factors = {name: array for name, array in operands.items() if name not in _PARAMETERS}
-    names = ("level", "exponentials") if is_softmax else ("mean", "var")
+    names = ("level", "exponentials") if is_softmax else ("center", "var")
     found = launch.reduce(factors, names, None if twice else product.wide, product, shard)
     center, spread = (found[name][..., None] for name in names)
     if options.epsilon is None:  # An infinite logit spoils its whole row, as in `jax.nn.softmax`.

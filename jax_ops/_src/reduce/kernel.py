@@ -17,6 +17,7 @@ _FINISHED = {
     "mean_squares": "average_square",
     "var": "variance",
     "sum_squares": "squares",
+    "center": "mean",
 }
 
 
