@@ -192,6 +192,17 @@ def test_the_gradient_of_a_variance_about_a_large_mean(shape, axis):
     np.testing.assert_allclose(found * (x.size / mean.size / 2), wide(x) - mean, 0, 2e-4)
 
 
+@pytest.mark.parametrize("length", [37, 1000, 70_001])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_an_infinity_anywhere_makes_the_gradient_of_a_variance_nan(axis, length):
+    x = data((7, length))
+    x[range(6), [0, length // 2, -1] * 2] = np.repeat([np.inf, -np.inf], 3)
+    gradient = jax.grad(lambda x: jax_ops.reduce(x, "var", axis).sum())
+    found = np.moveaxis(run_with(["reduce"], gradient, np.moveaxis(x, 1, axis)), axis, 1)
+    assert np.isnan(found[:6]).all()
+    assert np.isfinite(found[6]).all()
+
+
 def test_a_logsumexp_is_never_below_the_maximum():
     x = data((200, 2048), BF16, -26)
     x[:, 1500] = 0

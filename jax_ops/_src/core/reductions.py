@@ -77,7 +77,9 @@ def slope(name: str, x: jax.Array, saved: Arrays, index: jax.Array | None) -> An
     if name in INDEX_OF:
         sign = jnp.where(x >= 0, 1, -1) if name == "abs_max" else 1
         return jnp.where(index == saved[INDEX_OF[name]], sign, 0).astype(x.dtype)
-    return 2 * (x - saved["center"]) if name == "var" else 2 * x if "squares" in name else 1
+    if name == "var":  # An infinite mean spoils its whole row, as in the gradient of `jnp.var`.
+        return 2 * (x - jnp.where(jnp.isinf(saved["center"]), jnp.nan, saved["center"]))
+    return 2 * x if "squares" in name else 1
 
 
 def cotangent(saved: Arrays, slope_of: Callable[[str], Any]) -> Any:
