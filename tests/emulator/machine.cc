@@ -162,7 +162,6 @@ void run_cluster(int64_t cluster) {
 void launch(const gpu::LaunchShape& shape, const std::function<void()>& kernel) {
   static std::mutex one_at_a_time;
   const std::lock_guard<std::mutex> lock(one_at_a_time);
-  require(device.lanes > 0, "no device profile was chosen");
   require(0 < shape.blocks && shape.blocks <= INT32_MAX, "refused: the grid's size");
   require(0 < shape.threads && shape.threads <= device.max_block_threads,
           "refused: the block's size");

@@ -12,6 +12,7 @@
 #include <cmath>
 #include <cstring>
 
+#include "core/buffer.h"
 #include "core/float8.h"
 #include "emulator/machine.h"
 #include "gpu/vendor/no_matrix.h"
@@ -163,7 +164,10 @@ class Mailbox {
 };
 
 inline int current_ordinal() { return emulator::profile_number; }
-inline Device describe(int) { return emulator::device; }
+inline Device describe(int) {
+  require(emulator::device.lanes > 0, "no device profile was chosen");
+  return emulator::device;
+}
 inline std::string runtime_error() { return ""; }
 
 template <class... Arguments>
