@@ -100,6 +100,27 @@ def test_it_follows_jax_at_the_edges(name):
             assert_same(getattr(module, name)(x, **masks), expected, 1e-5)
 
 
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("is_masked", [False, True])
+def test_its_derivatives_follow_jax_at_the_edges(name, axis, is_masked):
+    x, d_y = normal(np.random.default_rng(0), (2, 6, 70))
+    x[0, :60], x[1], x[2, 5], x[3, 69] = -np.inf, -np.inf, np.inf, np.nan
+    where = (np.arange(6)[:, None] != 5) & (np.arange(70) != 9)
+    x, d_y, where = (np.moveaxis(array, 1, axis) for array in (x, d_y, where))
+
+    def derivatives(module):
+        def function(x):
+            return getattr(module, name)(x, axis, where=where if is_masked else None)
+
+        found = [jax.vjp(function, x)[1](d_y)[0], jax.jvp(function, (x,), (d_y,))[1]]
+        # `jax.nn` may give NaN for what is left out.
+        return [np.where(where, a, 0) if is_masked and module is jax.nn else a for a in found]
+
+    for module in (jax_ops, jax_ops.reference):
+        assert_same(derivatives(module), derivatives(jax.nn), 1e-5)
+
+
 @pytest.mark.large
 def test_many_rows_to_a_team():
     check((3000, 8200), BF16)

@@ -36,16 +36,14 @@ def _logits(operands: Arrays) -> jax.Array:
 def _normalized(
     operands: Arrays, level: jax.Array, total: jax.Array, options: SoftmaxOptions
 ) -> Arrays:
-    # An infinite element spoils its whole row. One with nothing left must not spoil a gradient.
-    total = jnp.where(jnp.isinf(total), jnp.nan, total)
+    # An infinite element spoils its whole row, and by a product, so the row's gradient too.
+    total = total * jnp.where(jnp.isinf(total), jnp.nan, 1)
     shifted, sums = _logits(operands) - level[..., None], _masked(total[..., None], operands, 1)
     y = shifted - jnp.log(sums) if options.is_log else jnp.exp(shifted) / sums
     y = _masked(y, operands, -jnp.inf if options.is_log else 0)
-    return {
-        "y": y.astype(options.dtype),
-        "level": level,
-        "log_sum": jnp.log(jnp.where(total == 0, 1, total)),
-    }
+    if "where" in operands:  # A row with nothing left must not spoil a gradient.
+        total = jnp.where(operands["where"].any(-1), total, 1)
+    return {"y": y.astype(options.dtype), "level": level, "log_sum": jnp.log(total)}
 
 
 def _plain(operands: Arrays, _: Iterable[str], options: SoftmaxOptions) -> Arrays:
