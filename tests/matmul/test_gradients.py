@@ -9,7 +9,7 @@ from jax.sharding import PartitionSpec as P
 import jax_ops
 from jax_ops._src.matmul import chunks
 from tests.contract.operations import gradient, scalar
-from tests.contract.test_sharding import every_mesh, make_mesh, place
+from tests.contract.test_sharding import AUTO, every_mesh, make_mesh, place
 from tests.matmul.judge import OPS, exact_product, exact_reduction, factors
 from tests.support import (
     BF16,
@@ -85,6 +85,41 @@ def test_tuples_and_transposes(small_chunks, op, return_product):
         for m in (jax_ops, jax_ops.reference)
     )
     assert_same(ours, expected)
+
+
+@pytest.mark.parametrize("axis", [-1, -2])
+@pytest.mark.parametrize("is_masked", [False, True])
+@pytest.mark.parametrize("budget", [chunks.BUDGET_BYTES, 2000], ids=["whole", "chunks"])
+def test_the_variance_of_projected_points_far_from_the_origin(monkeypatch, budget, is_masked, axis):
+    monkeypatch.setattr(chunks, "BUDGET_BYTES", budget)
+    rng = np.random.default_rng(0)
+    directions, points = normal(rng, (4, 8), F32, 1), normal(rng, (8, 300), F32, 1000)
+    where = np.arange(300) % 7 >= is_masked
+
+    def variance(directions):
+        a, b, mask = (directions, points, where[None])
+        a, b, mask = (a, b, mask) if axis == -1 else (b.T, a.T, mask.T)
+        masks = {"where": mask} if is_masked else {}
+        return jax_ops.matmul_reduce(a, b, "var", axis=axis, precision="highest", **masks).sum()
+
+    exact = 2 * wide(directions) @ np.cov(wide(points)[:, where], bias=True)
+    assert_near(jax.jit(jax.grad(variance))(directions), exact, 1e-3)
+
+
+@pytest.mark.parametrize("op", ["var", "prod"])
+@pytest.mark.parametrize("columns", [12, 13])
+def test_a_sharded_reduced_axis_with_only_its_own_operand_differentiated(op, columns):
+    a, b = factors(6, columns, 4, F64)
+
+    def d_b(module):
+        def total(b):
+            b = jax.lax.with_sharding_constraint(b, P(None, ("a", "b")))
+            return module.matmul_reduce(a, b, op).sum() + module.reduce(b + 1, op, 1).sum()
+
+        return jax.jit(jax.grad(total))(b)
+
+    with jax.set_mesh(make_mesh((AUTO, AUTO))):
+        assert_same(d_b(jax_ops), d_b(jax_ops.reference))
 
 
 def test_a_product_that_is_zero_underflows_or_overflows():

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -38,6 +38,8 @@ def backward(
         is_narrow = _product_dtype(whole) == jnp.bfloat16 and shard.platform != "cpu"
         softmax = functools.partial(_of_logsumexp, shard=shard)
         return over_chunks(softmax, whole, "mn", 2 if is_narrow else 2 * wide)
+    if "var" in used and operands["a"].dtype.itemsize != 2:  # 16 bits would not show it.
+        whole = whole._replace(operands=operands | {"drift": _drift(whole, shard)})
     recompute = functools.partial(_by_recomputing, shard=shard)
     if "prod" in used:  # The product of the others takes whole rows.
         return over_chunks(
@@ -77,8 +79,27 @@ def _of_logsumexp(chunk: Chunk, shard: Shard) -> Arrays:
     return {name: _of_factor(name, d_product, chunk) for name in chunk.results}
 
 
-def _by_recomputing(chunk: Chunk, shard: Shard) -> Arrays:
-    operands, results, options, corner = chunk
+def _drift(whole: Chunk, shard: Shard) -> jax.Array:
+    """The recomputed rows' mean, less their rounded center. Without it a variance's slopes do not
+    sum to 0, and the product with an uncentered factor magnifies the rest."""
+    operands, _, options, _ = whole
+
+    def of_chunk(chunk: Chunk) -> Arrays:
+        values = _recomputed(chunk, shard)[1]
+        deviations = values - jnp.expand_dims(chunk.operands["center"], options.axis)
+        mask = reference.mask_of(values.shape, chunk.operands, options, chunk.corner)
+        kept = deviations if mask is None else jnp.where(mask, deviations, 0)
+        return {"drift": kept.sum(options.axis)}
+
+    shape = (*whole.leading, whole.extent(options.kept))
+    wanted = whole._replace(results={"drift": jax.ShapeDtypeStruct(shape, options.wide)})
+    total = over_chunks(of_chunk, wanted, "mn", 2 * options.wide.itemsize)["drift"]
+    return shard.sum(options.reduced, total) / operands["count"]
+
+
+def _recomputed(chunk: Chunk, shard: Shard) -> tuple[jax.Array, jax.Array, Callable[..., Any]]:
+    """The product before and after its epilogue, and the activation's pullback."""
+    operands, _, options, corner = chunk
     if operands["a"].dtype == jnp.int8:  # XLA's small integer products can be wrong on a GPU.
         bare = options._replace(axis=-1, activation="identity", exclude_diagonal=False)
         factors = {name: operands[name] for name in "ab"}
@@ -96,6 +117,12 @@ def _by_recomputing(chunk: Chunk, shard: Shard) -> Arrays:
         lambda z: reference.epilogue(z, residual, options),
         jnp.broadcast_to(before, (*chunk.leading, *product.shape[-2:])),
     )
+    return product, values, through_activation
+
+
+def _by_recomputing(chunk: Chunk, shard: Shard) -> Arrays:
+    operands, results, _, _ = chunk
+    product, values, through_activation = _recomputed(chunk, shard)
     d_values = _cotangent(values, chunk, shard)
     (d_before,) = through_activation(d_values)
 
@@ -156,7 +183,7 @@ def _cotangent(values: jax.Array, chunk: Chunk, shard: Shard) -> jax.Array:
     per_row = {
         name: jnp.expand_dims(array, options.axis)
         for name, array in operands.items()
-        if name.removeprefix("d_") in reductions.FIELDS
+        if name.removeprefix("d_") in (*reductions.FIELDS, "drift")
     }
 
     def slope(name: str) -> Any:
@@ -165,7 +192,8 @@ def _cotangent(values: jax.Array, chunk: Chunk, shard: Shard) -> jax.Array:
         if name == "prod":
             return _product_of_others(values, mask, chunk, shard)
         index = places(values.shape, options.axis, corner[options.reduced])
-        return reductions.slope(name, values, per_row, index)
+        found = reductions.slope(name, values, per_row, index)
+        return found - 2 * per_row["drift"] if name == "var" and "drift" in per_row else found
 
     total = jnp.zeros_like(values) + reductions.cotangent(per_row, slope)
     if mask is not None:

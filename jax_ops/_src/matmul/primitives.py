@@ -26,7 +26,8 @@ def _signature(options: ProductOptions) -> Signature:
         return Result(axes, options.product_dtype if name == "product" else dtype, merged=True)
 
     results = {name: result(name, axes) for name, axes in axes_of(_RESULTS, options).items()}
-    return Signature(axes_of(OPERANDS, options), results, whole=frozenset("k"))
+    mixed = frozenset(options.reduced)  # In a gradient that keeps this axis.
+    return Signature(axes_of(OPERANDS, options), results, whole=frozenset("k"), mixed=mixed)
 
 
 forward = Operation("matmul_reduce", _signature, reference.forward, launch.forward)
