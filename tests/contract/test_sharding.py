@@ -125,6 +125,22 @@ def test_rows_that_the_devices_do_not_divide(op):
     assert_same(compiled(*arrays), expected_for(op, arrays))
 
 
+@pytest.mark.parametrize("axis", [-1, -2])
+def test_the_gradient_of_one_array_that_the_devices_do_not_divide(op, axis):
+    """No other gradient then sums over the padded axis, which would keep it whole."""
+    arrays = op.arrays(rows=(3, 5), size=13)
+
+    def loss(which, *arrays):
+        spec = P(*[None] * (arrays[which].ndim + axis), ("a", "b"))
+        padded = jax.lax.with_sharding_constraint(arrays[which], spec)
+        return scalar(op.ours)(*arrays[:which], padded, *arrays[which + 1 :])
+
+    for which in (i for i, array in enumerate(arrays) if array.ndim >= -axis):
+        with jax.set_mesh(make_mesh((AUTO, AUTO))):
+            actual = jax.jit(jax.value_and_grad(functools.partial(loss, which), which))(*arrays)
+        assert_same(actual, jax.jit(jax.value_and_grad(scalar(op.reference), which))(*arrays))
+
+
 def test_a_gradient_for_arrays_that_are_not_on_the_mesh(op):
     (first, *rest), mesh = op.arrays(), make_mesh((EXPLICIT, EXPLICIT))
     placed = jax.device_put(first, NamedSharding(mesh, P(None, None, "b")))
