@@ -60,6 +60,10 @@ def matmul_reduce(
     Notes:
       - Unlike in `jnp`, the first among equal extremes takes the whole gradient of `"max"`, `"min"`
         or `"abs_max"`. With a mask, that is the first kept entry among equals.
+      - The gradient of those three reads only the chosen rows and columns. An infinity in `a` or
+        `b` therefore leaves 0 in the others, where plain JAX has NaN from 0 * inf.
+      - Unless the operands have 16 bits, the gradient of `"var"` takes one more product, which
+        keeps it accurate about a large mean.
       - M and N are below 2^31 - 1024.
 
     Example:
