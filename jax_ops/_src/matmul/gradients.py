@@ -88,8 +88,7 @@ def _drift(whole: Chunk, shard: Shard) -> jax.Array:
         values = _recomputed(chunk, shard)[1]
         deviations = values - jnp.expand_dims(chunk.operands["center"], options.axis)
         mask = reference.mask_of(values.shape, chunk.operands, options, chunk.corner)
-        kept = deviations if mask is None else jnp.where(mask, deviations, 0)
-        return {"drift": kept.sum(options.axis)}
+        return {"drift": reductions.reduce(deviations, "sum", options.axis, mask)}
 
     shape = (*whole.leading, whole.extent(options.kept))
     wanted = whole._replace(results={"drift": jax.ShapeDtypeStruct(shape, options.wide)})
