@@ -193,7 +193,8 @@ def test_the_gradient_of_a_variance_about_a_large_mean(shape, axis):
 
 
 @pytest.mark.parametrize("length", [37, 1000, 70_001])
-@pytest.mark.parametrize(("axis", "dtype"), [(0, F32), (0, BF16), (1, BF16)], ids=str)
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
 def test_an_infinity_anywhere_makes_the_gradient_of_a_variance_nan(axis, dtype, length):
     x = data((7, length), dtype)
     x[range(6), [0, length // 2, -1] * 2] = np.repeat([np.inf, -np.inf], 3)
