@@ -26,18 +26,19 @@ class Mailbox {
   template <class T>
   JAX_OPS_DEVICE void send(int peer, T* to, const T& value) {
     const uint32_t address = remote(to, peer), barrier = remote(this, peer);
-    if constexpr (sizeof(T) == 4) {
-      asm volatile(
-          "st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(
-              address),
-          "r"(bit_cast<uint32_t>(value)), "r"(barrier)
-          : "memory");
-    } else {
-      struct Words {
-        uint64_t of[sizeof(T) / 8];
-      };
-      const auto words = bit_cast<Words>(value);
-      for (int i = 0; i < sizeof(T) / 8; ++i) {
+    using Word = std::conditional_t<sizeof(T) % 8 == 0, uint64_t, uint32_t>;
+    struct Words {
+      Word of[sizeof(T) / sizeof(Word)];
+    };
+    const auto words = bit_cast<Words>(value);
+    for (int i = 0; i < sizeof(T) / sizeof(Word); ++i) {
+      if constexpr (sizeof(Word) == 4) {
+        asm volatile(
+            "st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(
+                address + 4 * i),
+            "r"(words.of[i]), "r"(barrier)
+            : "memory");
+      } else {
         asm volatile(
             "st.async.shared::cluster.mbarrier::complete_tx::bytes.b64 [%0], %1, [%2];" ::"r"(
                 address + 8 * i),
