@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jax_ops
-from tests.norm.judge import Call, check, random_call
+from tests.norm.judge import BOTH, Call, check, exact_norm, random_call
 from tests.support import (
     BF16,
     F16,
@@ -135,6 +135,27 @@ def test_unit_noise_on_a_mean_of_2000(width):
     call = random_call(True, (4, width), F32, weight=F32)
     call.arrays["x"] += 2000
     check(call, tolerance=2e-4)
+
+
+@pytest.mark.parametrize(("dtype", "mean"), [(F32, 2000), (F64, 1e9)], ids=str)
+@pytest.mark.parametrize(
+    ("shape", "axis"),
+    [((5, width), 1) for width in (24, 777, 4096, 40_000, 300_000)]
+    + [(shape, 0) for shape in [(200, 64), (3000, 40), (300, 7)]],
+    ids=str,
+)
+def test_the_gradient_about_a_large_mean_sums_to_zero(every_path, shape, axis, dtype, mean):
+    """A linear layer before the norm multiplies that sum by the mean of its own input."""
+    rng = np.random.default_rng(0)
+    noise = normal(rng, shape, dtype)
+    x, d_y = noise + dtype.type(mean), noise + normal(rng, shape, dtype)
+
+    def d_x(x, d_y):
+        return jax.vjp(lambda x: jax_ops.layer_norm(x, axis=axis), x)[1](d_y)[0]
+
+    found = wide(run_with(BOTH, d_x, x, d_y))
+    assert np.abs(found.mean(axis)).max() < 4 * np.finfo(dtype).eps
+    assert_near(found, exact_norm(wide(x), axis, True, wide(d_y))[1], 2e-4, axis=axis)
 
 
 @pytest.mark.parametrize("dtype", [F16, BF16], ids=str)

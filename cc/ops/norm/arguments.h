@@ -43,6 +43,10 @@ struct Backward : Common {
   int parameter_gradients() const { return bool(d_weight) + bool(d_bias) + bool(d_x_bias); }
 };
 
+// The saved mean is rounded, so a row of z does not quite sum to 0. Nor would d_x, and a layer with
+// uncentered inputs magnifies that drift. A d_x of 16 bits is too coarse to show it.
+JAX_OPS_SHARED constexpr bool shows_drift(int element_bytes) { return element_bytes > 2; }
+
 // With g = d_y * weight * inv_std, and z = (total - mean) * inv_std:
 //   d_x = g - constant - z * slope + d_total
 // `sum_gc` is the sum of g * (total - mean).
@@ -55,6 +59,10 @@ struct Projection {
     const Acc inverse_width = norm.inverse_width.as<Acc>();
     return {((norm.center ? sum_g : 0) - d_mean) * inverse_width,
             (sum_gc + d_inv_std * inv_std) * inv_std * inverse_width};
+  }
+
+  JAX_OPS_SHARED void remove_drift(const Common& norm, Acc sum_z) {
+    if (norm.center) constant -= sum_z * norm.inverse_width.as<Acc>() * slope;
   }
 };
 

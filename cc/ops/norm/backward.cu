@@ -20,6 +20,23 @@ constexpr bool kMayHaveXBias =
     kStaged && (Variant::kIsGeneral ||
                 Variant::Tile::kPacks <= kXBiasBackwardPacks.of(sizeof(typename Variant::Wide)));
 
+template <class Variant>
+constexpr bool kDrifts = Variant::kIsGeneral || shows_drift(sizeof(typename Variant::Wide));
+
+// Of g, of g * (total - mean), and perhaps of z.
+template <class Variant>
+using RowSums = Sums<typename Variant::Tile::Acc, 2 + kDrifts<Variant>>;
+
+template <class Team, class Acc, int kCount>
+JAX_OPS_DEVICE Sums<Acc, kCount> merge_sums(Team& team, const Sums<Acc, kCount>& sums) {
+  if constexpr (sizeof(sums) <= kMaxReducerBytes) {
+    return team.merge(sums);
+  } else {
+    const auto pair = team.merge(Sums<Acc, 2>{sums.of[0], sums.of[1]});
+    return {pair.of[0], pair.of[1], team.merge(Sums<Acc, 1>{sums.of[2]}).of[0]};
+  }
+}
+
 // kStaged says whether the call may have dropout or `x_bias`.
 template <class Variant, bool kStaged>
 JAX_OPS_KERNEL(vendor::kMaxWalkThreads)
@@ -46,7 +63,7 @@ void backward(const JAX_OPS_IN_PLACE Backward norm, const TeamLayout layout,
   auto d_means = team.scalars(norm.d_mean), d_inv_stds = team.scalars(norm.d_inv_std);
   auto d_x_out = team.template window<Narrow>(norm.d_x);
   auto d_residual_out = team.template window<Wide>(norm.d_residual);
-  auto partials = team.template partials<Sums<Acc, 2>>(split);
+  auto partials = team.template partials<RowSums<Variant>>(split);
   PerPack<Tile> d_weight{}, d_bias{}, d_x_bias{};
 
   const Pass pass = Variant::kMayTakeTwoPasses ? split.pass : Pass::kOnly;
@@ -65,22 +82,25 @@ void backward(const JAX_OPS_IN_PLACE Backward norm, const TeamLayout layout,
     const auto centered = [&](int pack) { return total[pack].widen() - mean; };
     // inv_std goes with d_y, which is 0 where no element is. There, -mean * inv_std could overflow.
     PerPack<Tile> g;
-    Sums<Acc, 2> sums{};
+    RowSums<Variant> sums{};
     unrolled<Tile::kPacks>([&](int pack) {
       const auto scaled = d_y[pack].widen() * inv_std;
       g[pack] = scaled * weight[pack];
       d_weight[pack] += scaled * centered(pack);
       d_bias[pack] += d_y[pack].widen();
-      sums.merge({g[pack].sum(), (g[pack] * centered(pack)).sum()});
+      sums.of[0] += g[pack].sum(), sums.of[1] += (g[pack] * centered(pack)).sum();
+      if constexpr (kDrifts<Variant>)
+        sums.of[2] += row.has(pack) ? row.masked(pack, centered(pack) * inv_std).sum() : 0;
     });
-    sums = pass == Pass::kApply ? partials.load(row) : team.merge(sums);
+    sums = pass == Pass::kApply ? partials.load(row) : merge_sums(team, sums);
 
     if (pass == Pass::kMeasure) {
       partials.store(row, sums);
     } else {
-      const auto along = Projection<Acc>::of(norm, sums.of[0], sums.of[1], inv_std,
-                                             kGeneral ? d_means.load(row) : 0,
-                                             kGeneral ? d_inv_stds.load(row) : 0);
+      auto along = Projection<Acc>::of(norm, sums.of[0], sums.of[1], inv_std,
+                                       kGeneral ? d_means.load(row) : 0,
+                                       kGeneral ? d_inv_stds.load(row) : 0);
+      if constexpr (kDrifts<Variant>) along.remove_drift(norm, sums.of[2]);
       auto d_x = PerPack<Tile>::generate([&](int pack) {
         // Dropout needs the registers that would keep the centered values.
         if (kStaged && Tile::kElements > 8) total[pack].keep_packed();
@@ -120,7 +140,7 @@ void launch(Backward norm, const TeamPlan& plan, Stream stream) {
     const SlotSums sums = slots > 1 ? redirect_gradients(norm, partials, slots) : SlotSums{};
     Backward measuring = norm;
     measuring.d_total = {};
-    launch_rows<Sums<Acc, 2>>(kernel, measuring, norm, plan, norm.workspace, stream);
+    launch_rows<RowSums<decltype(variant)>>(kernel, measuring, norm, plan, norm.workspace, stream);
     if (sums.count > 0) launch_sum_slots<Acc>(space, sums, slots, stream);
   };
   if (norm.has_stages() && !plan.tile.is_general()) {

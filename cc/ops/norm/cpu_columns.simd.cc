@@ -13,6 +13,7 @@ class Columns {
  public:
   using Acc = Accumulator;
   using Value = Vector<Acc, kCpuColumns>;
+  static constexpr int kMostElementBytes = sizeof(Acc);
 
   Columns(const RowSpace& space, uint32_t group, int64_t part)
       : space_(space),

@@ -169,6 +169,7 @@ template <class Acc>
   const auto d_x_out = rows_of(norm.d_x), d_residual_out = rows_of(norm.d_residual);
   const int64_t width = norm.space.width, strip_rows = Strip<Acc>::rows_for(width);
   const bool fits = width <= Strip<Acc>::kColumns;
+  const bool drifts = norm.center && shows_drift(size_of(norm.total_dtype));
   const auto cleared = [&](const RowView& view) {
     void* row =
         view ? __builtin_memset(view.at(norm.space, range.group, slot), 0, width * sizeof(Acc))
@@ -180,6 +181,7 @@ template <class Acc>
   StripBuffer<Acc> z, d, weight;  // `d` is first d_y, then d_x.
   PerRow<Acc> mean, inv_std;
   PerRow<Sums<double, 2>> sums;
+  PerRow<double> sum_z;
   PerRow<Projection<Acc>> along;
 
   for (int64_t first = range.begin; first < range.end; first += strip_rows) {
@@ -187,7 +189,7 @@ template <class Acc>
     for (int row = 0; row < rows; ++row) {
       mean[row] = means.template load<Acc>(first + row);
       inv_std[row] = inv_stds.template load<Acc>(first + row);
-      sums[row] = {};
+      sums[row] = {}, sum_z[row] = 0;
     }
     const auto load = [&](const Strip<Acc>& strip) {
       if (!fits || first == range.begin)
@@ -207,12 +209,16 @@ template <class Acc>
       strip.accumulate(d_bias, current);
       strip.template sum<2>([&](Cell c) { return Sums<V, 2>{g(c), g(c) * z[c.index]}; },
                             [&](int row, auto part) { sums[row].merge({part.of[0], part.of[1]}); });
+      if (!drifts) continue;
+      strip.template sum<1>([&](Cell c) { return Sums<V, 1>{z[c.index]}; },
+                            [&](int row, auto part) { sum_z[row] += part.of[0]; });
     }
 
     for (int row = 0; row < rows; ++row) {
       along[row] = Projection<Acc>::of(norm, sums[row].of[0] * inv_std[row], sums[row].of[1],
                                        inv_std[row], d_means.template load<Acc>(first + row),
                                        d_inv_stds.template load<Acc>(first + row));
+      if (drifts) along[row].remove_drift(norm, sum_z[row]);
     }
 
     for (int64_t column = 0; column < width; column += Strip<Acc>::kColumns) {

@@ -3,8 +3,8 @@
 //
 // `Columns` is a few neighbouring columns, which stay close between the passes. It has `Value` for
 // one row of them, `load`, `store`, `each(use)` and `sum<n>(terms)` over the rows, `store_once`,
-// `rounded` and `inverse_sqrt`. What it may hold has a number: `load_input<n>` for the arrays that
-// every pass reads, `parameter<n>`, and `store_across<n>` for a row's sum.
+// `rounded`, `inverse_sqrt` and `kMostElementBytes`. What it may hold has a number: `load_input<n>`
+// for the arrays that every pass reads, `parameter<n>`, and `store_across<n>` for a row's sum.
 #pragma once
 
 #include "core/reducers.h"
@@ -62,15 +62,21 @@ JAX_OPS_SHARED void backward_down(const Backward& norm, Columns& columns) {
   const auto weight_at = [&](int row) {
     return columns.template parameter<0>(norm.weight, row) + norm.weight_base.as<Acc>();
   };
-  const auto sums = columns.template sum<2>([&](int row) {
-    const V g = columns.template load_input<1>(norm.d_y, row) * weight_at(row);
-    return Sums<V, 2>{g, g * z_at(row)};
+  constexpr bool kDrifts = shows_drift(Columns::kMostElementBytes);
+  using Terms = Sums<V, 2 + kDrifts>;
+  const auto sums = columns.template sum<2 + kDrifts>([&](int row) {
+    const V g = columns.template load_input<1>(norm.d_y, row) * weight_at(row), z = z_at(row);
+    Terms terms{g, g * z};
+    if constexpr (kDrifts) terms.of[2] = z;
+    return terms;
   });
   const Acc inverse_count = norm.inverse_width.as<Acc>();
-  const V constant =
-      ((norm.center ? sums.of[0] * inv_std : V{}) - columns.statistic(norm.d_mean)) * inverse_count;
   const V slope =
       (sums.of[1] + columns.statistic(norm.d_inv_std) * inv_std) * inv_std * inverse_count;
+  V row_sum = sums.of[0] * inv_std;
+  if constexpr (kDrifts) row_sum = row_sum - sums.of[2] * slope;
+  const V constant =
+      ((norm.center ? row_sum : V{}) - columns.statistic(norm.d_mean)) * inverse_count;
   columns.each([&](int row) {
     const V z = z_at(row), d_y = columns.template load_input<1>(norm.d_y, row);
     V d_x = d_y * inv_std * weight_at(row) - constant - z * slope;

@@ -133,8 +133,9 @@ StripPlan plan_strips(const RowSpace& space, DType dtype, int inputs,
     const int span = max(lanes, device.lanes);
     const int threads = clamp<int64_t>(lanes * ceil_power_of_two(ceil_div(space.rows, thread_rows)),
                                        span, kMostStripThreads);
+    const int count = 2 + (kernel == StripPlan::kGeneral || shows_drift(bytes));
     const int sums =
-        (threads > span) * threads / span * columns * 2 * size_of(accumulator_of(dtype));
+        (threads > span) * threads / span * columns * count * size_of(accumulator_of(dtype));
     return {kernel,
             {Divisor::of(lanes), Divisor::of(strips), threads, sums},
             {space.groups * strips, threads, sums}};

@@ -48,8 +48,6 @@ def rms_norm(
     Notes:
       - Sums are in float32, or in float64 when what is normalized is.
       - A gradient has its argument's dtype. NaN and infinity stay within their row.
-      - A layer norm's gradient is taken about the mean as rounded to the sums' dtype. So a row of
-        it sums to 0 less closely than plain JAX's, which shows at a mean of hundreds of deviations.
       - Arrays may have more than 2^31 elements, but parameters may vary over fewer than 2^31 rows.
 
     Example:

@@ -81,12 +81,12 @@ def backward(operands: Arrays, _: Collection[str], options: BackwardOptions) -> 
     width = jnp.asarray(normalized.shape[-1], normalized.dtype)
 
     d_x = (scaled - normalized * (scaled * normalized).mean(-1, keepdims=True)) * inv_std
-    if options.forward.center:
-        d_x -= scaled.mean(-1, keepdims=True) * inv_std
-    if "d_mean" in wide:
-        d_x += wide["d_mean"][..., None] / width
     if "d_inv_std" in wide:
         d_x -= normalized * (wide["d_inv_std"][..., None] * jnp.square(inv_std) / width)
+    if options.forward.center:
+        d_x -= d_x.mean(-1, keepdims=True)
+    if "d_mean" in wide:
+        d_x += wide["d_mean"][..., None] / width
     if "d_total" in wide:
         d_x += wide["d_total"]
 
