@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 import jax_ops
 from tests.contract.operations import gradient
-from tests.contract.test_sharding import every_mesh, make_mesh, place
+from tests.contract.test_sharding import AUTO, EXPLICIT, every_mesh, make_mesh, place
 from tests.matmul.judge import OPS, exact_reduction
 from tests.support import (
     BF16,
@@ -21,6 +21,7 @@ from tests.support import (
     F64,
     FLOATS,
     TOLERANCE,
+    assert_near,
     assert_same,
     compile_with,
     normal,
@@ -189,7 +190,34 @@ def test_the_gradient_of_a_variance_about_a_large_mean(shape, axis):
     x = data(shape, F32, 2000)
     found = run_with(["reduce"], jax.grad(lambda x: jax_ops.reduce(x, "var", axis).sum()), x)
     mean = wide(x).mean(axis, keepdims=True)
-    np.testing.assert_allclose(found * (x.size / mean.size / 2), wide(x) - mean, 0, 2e-4)
+    np.testing.assert_allclose(found * (x.size / mean.size / 2), wide(x) - mean, 0, 2e-6)
+
+
+@pytest.mark.parametrize("is_masked", [False, True])
+@pytest.mark.parametrize(("dtype", "mean"), [(F32, 1e3), (F64, 1e8)], ids=str)
+def test_the_variance_of_projected_points_far_from_the_origin(dtype, mean, is_masked):
+    directions, points = data((4, 8), dtype, 1), data((8, 300), dtype, mean)
+    where = np.arange(300) % 7 >= is_masked
+
+    def variance(directions):
+        projected = jnp.matmul(directions, points, precision="highest")
+        return jax_ops.reduce(projected, "var", 1, where=where if is_masked else None).sum()
+
+    exact = 2 * wide(directions) @ np.cov(wide(points)[:, where], bias=True)
+    assert_near(run_with(["reduce"], jax.grad(variance), directions), exact, 1e-3)
+
+
+@pytest.mark.parametrize(("kind", "length"), [(AUTO, 12), (AUTO, 13), (EXPLICIT, 12)], ids=str)
+def test_the_gradient_of_a_sharded_variance_about_a_large_mean(kind, length):
+    constrain = jax.lax.with_sharding_constraint if kind == AUTO else jax.sharding.reshard
+    x = data((3, length), F32, 2000)
+
+    def variance(x):
+        return jax_ops.reduce(constrain(x, P(None, ("a", "b"))), "var", 1).sum()
+
+    with jax.set_mesh(make_mesh((kind, kind))):
+        found = run_with(["reduce"], jax.grad(variance), x)
+    np.testing.assert_allclose(found * (length / 2), wide(x) - wide(x).mean(1)[:, None], 0, 2e-6)
 
 
 @pytest.mark.parametrize("length", [37, 1000, 70_001])

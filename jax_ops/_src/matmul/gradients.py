@@ -38,7 +38,7 @@ def backward(
         is_narrow = _product_dtype(whole) == jnp.bfloat16 and shard.platform != "cpu"
         softmax = functools.partial(_of_logsumexp, shard=shard)
         return over_chunks(softmax, whole, "mn", 2 if is_narrow else 2 * wide)
-    if "var" in used and operands["a"].dtype.itemsize != 2:  # 16 bits would not show it.
+    if reductions.needs_drift(operands, operands["a"].dtype):
         whole = whole._replace(operands=operands | {"drift": _drift(whole, shard)})
     recompute = functools.partial(_by_recomputing, shard=shard)
     if "prod" in used:  # The product of the others takes whole rows.
@@ -80,8 +80,7 @@ def _of_logsumexp(chunk: Chunk, shard: Shard) -> Arrays:
 
 
 def _drift(whole: Chunk, shard: Shard) -> jax.Array:
-    """The recomputed rows' mean, less their rounded center. Without it a variance's slopes do not
-    sum to 0, and the product with an uncentered factor magnifies the rest."""
+    """Of the recomputed rows, which may differ from the kernel's."""
     operands, _, options, _ = whole
 
     def of_chunk(chunk: Chunk) -> Arrays:
@@ -191,8 +190,7 @@ def _cotangent(values: jax.Array, chunk: Chunk, shard: Shard) -> jax.Array:
         if name == "prod":
             return _product_of_others(values, mask, chunk, shard)
         index = places(values.shape, options.axis, corner[options.reduced])
-        found = reductions.slope(name, values, per_row, index)
-        return found - 2 * per_row["drift"] if name == "var" and "drift" in per_row else found
+        return reductions.slope(name, values, per_row, index)
 
     total = jnp.zeros_like(values) + reductions.cotangent(per_row, slope)
     if mask is not None:

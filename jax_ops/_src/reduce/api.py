@@ -46,8 +46,6 @@ def reduce(
     Notes:
       - Unlike in `jnp`, the first among equal extremes takes the whole gradient of `"max"`, `"min"`
         or `"abs_max"`. With a mask, that is the first kept entry among equals.
-      - The gradient of `"var"` is taken about the rounded mean, as a layer norm's is. For the
-        variance of a product with uncentered data, `matmul_reduce` corrects that.
       - An index, or the gradient of an extreme, needs fewer than 2^31 reduced elements.
 
     Example:

@@ -26,7 +26,9 @@ def _signature(options: ReduceOptions) -> Signature:
         )
 
     return Signature(
-        dict.fromkeys(("x", "where"), options.labels), {n: result(n) for n in reductions.FIELDS}
+        dict.fromkeys(("x", "where"), options.labels),
+        {name: result(name) for name in reductions.FIELDS},
+        mixed=frozenset(options.labels),  # In a variance's gradient.
     )
 
 
@@ -97,11 +99,18 @@ def _forward(
 def _gradient(
     operands: Arrays, results: Mapping[str, Shaped], options: ReduceOptions, shard: Shard
 ) -> Arrays:
-    """Elementwise, given the saved results, so XLA fuses it into one pass."""
+    """Elementwise, given the saved results and the drift, so XLA fuses it into one pass."""
     x, like = operands["x"].astype(options.wide), results["d_x"]
     per_row = {
         n: jnp.expand_dims(a, options.axes) for n, a in operands.items() if n not in ("x", "where")
     }
+    if reductions.needs_drift(operands, operands["x"].dtype):
+        deviations = jnp.where(operands.get("where", True), x - per_row["center"], 0)
+        # Scaled first, since the sum of huge deviations could overflow.
+        drift = (deviations * (1 / per_row["count"])).sum(options.axes, keepdims=True)
+        for label in options.labels:
+            drift = shard.sum(label, drift)
+        per_row["drift"] = drift
 
     def slope(name: str) -> Any:
         if name == "logsumexp":
