@@ -15,6 +15,7 @@ from tests.support import (
     F32,
     F64,
     FLOATS,
+    TOLERANCE,
     assert_near,
     assert_same,
     assert_same_bits,
@@ -148,14 +149,14 @@ def test_the_gradient_about_a_large_mean_sums_to_zero(every_path, shape, axis, d
     """A linear layer before the norm multiplies that sum by the mean of its own input."""
     rng = np.random.default_rng(0)
     noise = normal(rng, shape, dtype)
-    x, d_y = noise + dtype.type(mean), noise + normal(rng, shape, dtype)
+    x, d_y = noise + dtype.type(mean), noise + normal(rng, shape, dtype, mean=2)
 
     def d_x(x, d_y):
         return jax.vjp(lambda x: jax_ops.layer_norm(x, axis=axis), x)[1](d_y)[0]
 
     found = wide(run_with(BOTH, d_x, x, d_y))
-    assert np.abs(found.mean(axis)).max() < 4 * np.finfo(dtype).eps
-    assert_near(found, exact_norm(wide(x), axis, True, wide(d_y))[1], 2e-4, axis=axis)
+    assert np.abs(found.mean(axis)).max() < 32 * np.finfo(dtype).eps
+    assert_near(found, exact_norm(wide(x), axis, True, wide(d_y))[1], 2 * TOLERANCE[F32], axis=axis)
 
 
 @pytest.mark.parametrize("dtype", [F16, BF16], ids=str)

@@ -34,18 +34,19 @@ struct Forward : Common {
   int parameter_gradients() const { return 0; }
 };
 
+// The saved mean is rounded, so a normalized row does not quite sum to 0. Nor would d_x, and a
+// layer with uncentered inputs magnifies that drift. A d_x of 16 bits is too coarse to show it.
+JAX_OPS_SHARED constexpr bool shows_drift(int element_bytes) { return element_bytes > 2; }
+
 struct Backward : Common {
   RowView total, d_y, d_total, d_mean, d_inv_std;
   RowView d_x, d_residual;             // The same values in two dtypes, but for dropout.
   RowView d_weight, d_bias, d_x_bias;  // Summed over each group's rows.
 
   bool has_stages() const { return dropout || d_x_bias; }
+  bool drifts() const { return center && shows_drift(size_of(total_dtype)); }
   int parameter_gradients() const { return bool(d_weight) + bool(d_bias) + bool(d_x_bias); }
 };
-
-// The saved mean is rounded, so a row of z does not quite sum to 0. Nor would d_x, and a layer with
-// uncentered inputs magnifies that drift. A d_x of 16 bits is too coarse to show it.
-JAX_OPS_SHARED constexpr bool shows_drift(int element_bytes) { return element_bytes > 2; }
 
 // With g = d_y * weight * inv_std, and z = (total - mean) * inv_std:
 //   d_x = g - constant - z * slope + d_total
@@ -61,8 +62,11 @@ struct Projection {
             (sum_gc + d_inv_std * inv_std) * inv_std * inverse_width};
   }
 
-  JAX_OPS_SHARED void remove_drift(const Common& norm, Acc sum_z) {
-    if (norm.center) constant -= sum_z * norm.inverse_width.as<Acc>() * slope;
+  JAX_OPS_SHARED void remove_drift(const Common& norm, Acc sum_g, Acc sum_z) {
+    if (!norm.center) return;
+    const Acc inverse_width = norm.inverse_width.as<Acc>(), drift = sum_z * inverse_width;
+    slope -= sum_g * inverse_width * drift;
+    constant -= drift * slope;
   }
 };
 

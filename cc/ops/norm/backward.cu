@@ -100,7 +100,7 @@ void backward(const JAX_OPS_IN_PLACE Backward norm, const TeamLayout layout,
       auto along = Projection<Acc>::of(norm, sums.of[0], sums.of[1], inv_std,
                                        kGeneral ? d_means.load(row) : 0,
                                        kGeneral ? d_inv_stds.load(row) : 0);
-      if constexpr (kDrifts<Variant>) along.remove_drift(norm, sums.of[2]);
+      if constexpr (kDrifts<Variant>) along.remove_drift(norm, sums.of[0], sums.of[2]);
       auto d_x = PerPack<Tile>::generate([&](int pack) {
         // Dropout needs the registers that would keep the centered values.
         if (kStaged && Tile::kElements > 8) total[pack].keep_packed();

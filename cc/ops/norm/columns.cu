@@ -18,7 +18,7 @@ void down_columns(const JAX_OPS_IN_PLACE Arguments arguments, const Strips strip
   if constexpr (std::is_same_v<Arguments, Forward>) {
     forward_down(norm, columns);
   } else {
-    backward_down(norm, columns);
+    backward_down<std::is_same_v<T, AnyFloat> || shows_drift(sizeof(T))>(norm, columns);
   }
 }
 
@@ -33,7 +33,7 @@ void down_held_columns(const JAX_OPS_IN_PLACE Arguments norm, const Strips strip
   } else {
     HeldColumns<T> columns(norm.space, strips, norm.total, norm.d_y);
     columns.template hold_parameter<0>(norm.weight);
-    backward_down(norm, columns);
+    backward_down<shows_drift(sizeof(T))>(norm, columns);
     columns.sum_across(vendor::first_argument(norm));
   }
 }
@@ -42,7 +42,8 @@ template <class Arguments>
 void launch_columns(const Arguments& norm, int inputs, std::initializer_list<RowView> arrays,
                     Stream stream) {
   const DType dtype = norm.total_dtype;
-  const StripPlan plan = plan_strips(norm.space, dtype, inputs, arrays, current_device());
+  const StripPlan plan = plan_strips(norm.space, dtype, std::is_same_v<Arguments, Backward>, inputs,
+                                     arrays, current_device());
   auto kernel = down_columns<AnyFloat, float, Arguments>;
   if constexpr (build::kGpuHasFloat64) {
     if (dtype == DType::kFloat64) kernel = down_columns<AnyFloat, double, Arguments>;

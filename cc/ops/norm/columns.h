@@ -16,7 +16,6 @@ class Columns : public Strip<Acc, kThreadColumns> {
 
  public:
   using typename Base::Value;
-  static constexpr int kMostElementBytes = kIsGeneral ? sizeof(Acc) : sizeof(T);
 
   JAX_OPS_DEVICE Columns(const RowSpace& space, const Strips& strips)
       : Base(space, strips), space_(space) {}

@@ -13,7 +13,6 @@ class Columns {
  public:
   using Acc = Accumulator;
   using Value = Vector<Acc, kCpuColumns>;
-  static constexpr int kMostElementBytes = sizeof(Acc);
 
   Columns(const RowSpace& space, uint32_t group, int64_t part)
       : space_(space),
@@ -139,7 +138,9 @@ void CpuRows<kIsa>::forward_columns(const Forward& norm, uint32_t group, int64_t
 
 template <>
 void CpuRows<kIsa>::backward_columns(const Backward& norm, uint32_t group, int64_t part) {
-  with_columns(norm, group, part, [&](auto columns) { backward_down(norm, columns); });
+  with_columns(norm, group, part, [&](auto columns) {
+    norm.drifts() ? backward_down<true>(norm, columns) : backward_down<false>(norm, columns);
+  });
 }
 
 }  // namespace jax_ops::norm

@@ -169,7 +169,6 @@ template <class Acc>
   const auto d_x_out = rows_of(norm.d_x), d_residual_out = rows_of(norm.d_residual);
   const int64_t width = norm.space.width, strip_rows = Strip<Acc>::rows_for(width);
   const bool fits = width <= Strip<Acc>::kColumns;
-  const bool drifts = norm.center && shows_drift(size_of(norm.total_dtype));
   const auto cleared = [&](const RowView& view) {
     void* row =
         view ? __builtin_memset(view.at(norm.space, range.group, slot), 0, width * sizeof(Acc))
@@ -184,13 +183,19 @@ template <class Acc>
   PerRow<double> sum_z;
   PerRow<Projection<Acc>> along;
 
+  // A mean within a deviation of 0 is rounded no more than the elements are.
+  const auto is_far = [&](int row) { return __builtin_fabs(mean[row] * inv_std[row]) > 1; };
+
   for (int64_t first = range.begin; first < range.end; first += strip_rows) {
     const int rows = min(strip_rows, range.end - first);
+    bool drifts = false;
     for (int row = 0; row < rows; ++row) {
       mean[row] = means.template load<Acc>(first + row);
       inv_std[row] = inv_stds.template load<Acc>(first + row);
       sums[row] = {}, sum_z[row] = 0;
+      drifts |= is_far(row);
     }
+    drifts &= norm.drifts();
     const auto load = [&](const Strip<Acc>& strip) {
       if (!fits || first == range.begin)
         strip.load_parameter(rows_of(norm.weight), norm.weight_base.as<Acc>(), weight);
@@ -218,7 +223,9 @@ template <class Acc>
       along[row] = Projection<Acc>::of(norm, sums[row].of[0] * inv_std[row], sums[row].of[1],
                                        inv_std[row], d_means.template load<Acc>(first + row),
                                        d_inv_stds.template load<Acc>(first + row));
-      if (drifts) along[row].remove_drift(norm, sum_z[row]);
+    }
+    for (int row = 0; drifts && row < rows; ++row) {
+      if (is_far(row)) along[row].remove_drift(norm, sums[row].of[0] * inv_std[row], sum_z[row]);
     }
 
     for (int64_t column = 0; column < width; column += Strip<Acc>::kColumns) {

@@ -3,8 +3,8 @@
 //
 // `Columns` is a few neighbouring columns, which stay close between the passes. It has `Value` for
 // one row of them, `load`, `store`, `each(use)` and `sum<n>(terms)` over the rows, `store_once`,
-// `rounded`, `inverse_sqrt` and `kMostElementBytes`. What it may hold has a number: `load_input<n>`
-// for the arrays that every pass reads, `parameter<n>`, and `store_across<n>` for a row's sum.
+// `rounded` and `inverse_sqrt`. What it may hold has a number: `load_input<n>` for the arrays that
+// every pass reads, `parameter<n>`, and `store_across<n>` for a row's sum.
 #pragma once
 
 #include "core/reducers.h"
@@ -53,7 +53,8 @@ JAX_OPS_SHARED void forward_down(const Forward& norm, Columns& columns) {
 
 // The parameters' gradients are left in parts: within a group, all the rows of one and then the
 // next.
-template <class Columns, class V = typename Columns::Value, class Acc = typename Columns::Acc>
+template <bool kDrifts, class Columns, class V = typename Columns::Value,
+          class Acc = typename Columns::Acc>
 JAX_OPS_SHARED void backward_down(const Backward& norm, Columns& columns) {
   const V mean = columns.statistic(norm.mean), inv_std = columns.statistic(norm.inv_std);
   const auto z_at = [&](int row) {
@@ -62,7 +63,6 @@ JAX_OPS_SHARED void backward_down(const Backward& norm, Columns& columns) {
   const auto weight_at = [&](int row) {
     return columns.template parameter<0>(norm.weight, row) + norm.weight_base.as<Acc>();
   };
-  constexpr bool kDrifts = shows_drift(Columns::kMostElementBytes);
   using Terms = Sums<V, 2 + kDrifts>;
   const auto sums = columns.template sum<2 + kDrifts>([&](int row) {
     const V g = columns.template load_input<1>(norm.d_y, row) * weight_at(row), z = z_at(row);
@@ -71,12 +71,16 @@ JAX_OPS_SHARED void backward_down(const Backward& norm, Columns& columns) {
     return terms;
   });
   const Acc inverse_count = norm.inverse_width.as<Acc>();
-  const V slope =
-      (sums.of[1] + columns.statistic(norm.d_inv_std) * inv_std) * inv_std * inverse_count;
-  V row_sum = sums.of[0] * inv_std;
-  if constexpr (kDrifts) row_sum = row_sum - sums.of[2] * slope;
-  const V constant =
-      ((norm.center ? row_sum : V{}) - columns.statistic(norm.d_mean)) * inverse_count;
+  const V mean_g = norm.center ? sums.of[0] * inv_std * inverse_count : V{};
+  V constant = mean_g - columns.statistic(norm.d_mean) * inverse_count;
+  V slope = (sums.of[1] + columns.statistic(norm.d_inv_std) * inv_std) * inv_std * inverse_count;
+  if constexpr (kDrifts) {
+    if (norm.center) {
+      const V drift = sums.of[2] * inverse_count;
+      slope = slope - mean_g * drift;
+      constant = constant - drift * slope;
+    }
+  }
   columns.each([&](int row) {
     const V z = z_at(row), d_y = columns.template load_input<1>(norm.d_y, row);
     V d_x = d_y * inv_std * weight_at(row) - constant - z * slope;

@@ -18,7 +18,6 @@ class HeldColumns : public Strip<float, 16 / sizeof(T)> {
 
  public:
   using typename Base::Value;
-  static constexpr int kMostElementBytes = sizeof(T);
 
   // Starts the copies, which the first sum waits for.
   JAX_OPS_DEVICE HeldColumns(const RowSpace& space, const Strips& strips, const RowView& first,

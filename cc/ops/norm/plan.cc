@@ -122,7 +122,7 @@ gpu::TeamPlan plan(const Backward& norm, const gpu::Device& device) {
   return plans.get(problem, [&] { return plan_backward(problem); });
 }
 
-StripPlan plan_strips(const RowSpace& space, DType dtype, int inputs,
+StripPlan plan_strips(const RowSpace& space, DType dtype, bool is_backward, int inputs,
                       std::initializer_list<RowView> arrays, const gpu::Device& device) {
   const RowView& leader = *arrays.begin();
   const int columns = strip_columns(space.rows, space.width), bytes = size_of(dtype);
@@ -133,7 +133,7 @@ StripPlan plan_strips(const RowSpace& space, DType dtype, int inputs,
     const int span = max(lanes, device.lanes);
     const int threads = clamp<int64_t>(lanes * ceil_power_of_two(ceil_div(space.rows, thread_rows)),
                                        span, kMostStripThreads);
-    const int count = 2 + (kernel == StripPlan::kGeneral || shows_drift(bytes));
+    const int count = 2 + (is_backward && (kernel == StripPlan::kGeneral || shows_drift(bytes)));
     const int sums =
         (threads > span) * threads / span * columns * count * size_of(accumulator_of(dtype));
     return {kernel,

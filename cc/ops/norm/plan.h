@@ -42,7 +42,7 @@ struct StripPlan {
 };
 
 // `inputs` of the arrays are read in every pass.
-StripPlan plan_strips(const RowSpace& space, DType dtype, int inputs,
+StripPlan plan_strips(const RowSpace& space, DType dtype, bool is_backward, int inputs,
                       std::initializer_list<RowView> arrays, const gpu::Device& device);
 
 // How many columns make one part of a parameter's gradient.
