@@ -220,6 +220,16 @@ def test_the_gradient_of_a_sharded_variance_about_a_large_mean(kind, length):
     np.testing.assert_allclose(found * (length / 2), wide(x) - wide(x).mean(1)[:, None], 0, 2e-6)
 
 
+def test_a_gradient_alone_leaves_uneven_shards_where_they_are():
+    def squares(w):
+        x = jax.lax.with_sharding_constraint(data((3, 4)) @ w, P(None, ("a", "b")))
+        return jax_ops.reduce(x, "sum_squares", 1).sum()
+
+    with jax.set_mesh(make_mesh((AUTO, AUTO))):
+        compiled = jax.jit(jax.grad(squares)).lower(data((4, 13))).compile()
+    assert not re.search(r"\[(3,16|16,3)\].* all-gather", compiled.as_text())
+
+
 @pytest.mark.parametrize("length", [37, 1000, 70_001])
 @pytest.mark.parametrize("axis", [0, 1])
 @pytest.mark.parametrize("dtype", [F32, BF16], ids=str)

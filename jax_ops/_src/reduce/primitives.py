@@ -26,9 +26,7 @@ def _signature(options: ReduceOptions) -> Signature:
         )
 
     return Signature(
-        dict.fromkeys(("x", "where"), options.labels),
-        {name: result(name) for name in reductions.FIELDS},
-        mixed=frozenset(options.labels),  # In a variance's gradient.
+        dict.fromkeys(("x", "where"), options.labels), {n: result(n) for n in reductions.FIELDS}
     )
 
 
@@ -96,21 +94,31 @@ def _forward(
     }
 
 
+def _drift(
+    x: jax.Array, kept: Any, per_row: Arrays, options: ReduceOptions, shard: Shard
+) -> jax.Array:
+    for axis, label in zip(options.axes, options.labels, strict=True):
+        if shard.padded_size(label) > shard.sizes[label]:
+            left = shard.sizes[label] - shard.first(label, x.shape[axis])
+            kept = kept & (layout.places(x.shape, axis) < left)
+    # Scaled first, since the sum of huge deviations could overflow.
+    shares = (x - per_row["center"]) * (1 / per_row["count"])
+    drift = jnp.where(kept, shares, 0).sum(options.axes, keepdims=True)
+    for label in options.labels:
+        drift = shard.sum(label, drift)
+    return drift
+
+
 def _gradient(
     operands: Arrays, results: Mapping[str, Shaped], options: ReduceOptions, shard: Shard
 ) -> Arrays:
-    """Elementwise, given the saved results and the drift, so XLA fuses it into one pass."""
+    """Elementwise, given the saved results, so XLA fuses it into one pass. A drift is a second."""
     x, like = operands["x"].astype(options.wide), results["d_x"]
     per_row = {
         n: jnp.expand_dims(a, options.axes) for n, a in operands.items() if n not in ("x", "where")
     }
     if reductions.needs_drift(operands, operands["x"].dtype):
-        deviations = jnp.where(operands.get("where", True), x - per_row["center"], 0)
-        # Scaled first, since the sum of huge deviations could overflow.
-        drift = (deviations * (1 / per_row["count"])).sum(options.axes, keepdims=True)
-        for label in options.labels:
-            drift = shard.sum(label, drift)
-        per_row["drift"] = drift
+        per_row["drift"] = _drift(x, operands.get("where", True), per_row, options, shard)
 
     def slope(name: str) -> Any:
         if name == "logsumexp":
