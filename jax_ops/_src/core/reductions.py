@@ -71,10 +71,10 @@ def saved_for(names: Iterable[str]) -> list[str]:
     return [saved for name in names for saved in _SAVED.get(name, ())]
 
 
-def needs_drift(saved: Arrays, dtype: checks.DType) -> bool:
+def shows_drift(dtype: checks.DType) -> bool:
     """The drift is a row's mean less its rounded center. Without it a variance's slopes do not sum
     to 0, and a product with uncentered data magnifies the rest. 16 bits would not show it."""
-    return "d_var" in saved and dtype.itemsize != 2
+    return dtype.itemsize != 2
 
 
 def slope(name: str, x: jax.Array, saved: Arrays, index: jax.Array | None) -> Any:
@@ -84,8 +84,7 @@ def slope(name: str, x: jax.Array, saved: Arrays, index: jax.Array | None) -> An
         sign = jnp.where(x >= 0, 1, -1) if name == "abs_max" else 1
         return jnp.where(index == saved[INDEX_OF[name]], sign, 0).astype(x.dtype)
     if name == "var":  # An infinite mean spoils its whole row, as in the gradient of `jnp.var`.
-        center = jnp.where(jnp.isinf(saved["center"]), jnp.nan, saved["center"])
-        return 2 * (x - center - saved.get("drift", 0))
+        return 2 * (x - jnp.where(jnp.isinf(saved["center"]), jnp.nan, saved["center"]))
     return 2 * x if "squares" in name else 1
 
 

@@ -38,7 +38,7 @@ def backward(
         is_narrow = _product_dtype(whole) == jnp.bfloat16 and shard.platform != "cpu"
         softmax = functools.partial(_of_logsumexp, shard=shard)
         return over_chunks(softmax, whole, "mn", 2 if is_narrow else 2 * wide)
-    if reductions.needs_drift(operands, operands["a"].dtype):
+    if "var" in used and reductions.shows_drift(operands["a"].dtype):
         whole = whole._replace(operands=operands | {"drift": _drift(whole, shard)})
     recompute = functools.partial(_by_recomputing, shard=shard)
     if "prod" in used:  # The product of the others takes whole rows.
@@ -190,7 +190,8 @@ def _cotangent(values: jax.Array, chunk: Chunk, shard: Shard) -> jax.Array:
         if name == "prod":
             return _product_of_others(values, mask, chunk, shard)
         index = places(values.shape, options.axis, corner[options.reduced])
-        return reductions.slope(name, values, per_row, index)
+        found = reductions.slope(name, values, per_row, index)
+        return found - 2 * per_row["drift"] if name == "var" and "drift" in per_row else found
 
     total = jnp.zeros_like(values) + reductions.cotangent(per_row, slope)
     if mask is not None:

@@ -46,8 +46,8 @@ def reduce(
     Notes:
       - Unlike in `jnp`, the first among equal extremes takes the whole gradient of `"max"`, `"min"`
         or `"abs_max"`. With a mask, that is the first kept entry among equals.
-      - For float32 and float64, the gradient of `"var"` reads `x` once more, as `jnp.var`'s does.
-        That keeps it accurate about a large mean.
+      - For float32 and float64, the gradient of `"var"` sums the deviations from the mean, as
+        `jnp.var`'s does. That keeps it accurate about a large mean, and may read `x` once more.
       - An index, or the gradient of an extreme, needs fewer than 2^31 reduced elements.
 
     Example:

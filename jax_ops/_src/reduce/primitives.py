@@ -94,31 +94,32 @@ def _forward(
     }
 
 
-def _drift(
-    x: jax.Array, kept: Any, per_row: Arrays, options: ReduceOptions, shard: Shard
-) -> jax.Array:
+def _mean(values: jax.Array, operands: Arrays, options: ReduceOptions, shard: Shard) -> jax.Array:
+    """Over the kept entries of all the shards."""
+    # Given a constant count, XLA on a GPU fuses this sum into the pass that uses it.
+    kept: Any = True
+    count: Any = math.prod(shard.sizes[label] for label in options.labels)
+    if "where" in operands:
+        kept, count = operands["where"], jnp.expand_dims(operands["count"], options.axes)
     for axis, label in zip(options.axes, options.labels, strict=True):
         if shard.padded_size(label) > shard.sizes[label]:
-            left = shard.sizes[label] - shard.first(label, x.shape[axis])
-            kept = kept & (layout.places(x.shape, axis) < left)
-    # Scaled first, since the sum of huge deviations could overflow.
-    shares = (x - per_row["center"]) * (1 / per_row["count"])
-    drift = jnp.where(kept, shares, 0).sum(options.axes, keepdims=True)
+            left = shard.sizes[label] - shard.first(label, values.shape[axis])
+            kept = kept & (layout.places(values.shape, axis) < left)
+    # Scaled first, since the sum of huge values could overflow.
+    mean = jnp.where(kept, values * (1 / count), 0).sum(options.axes, keepdims=True)
     for label in options.labels:
-        drift = shard.sum(label, drift)
-    return drift
+        mean = shard.sum(label, mean)
+    return mean
 
 
 def _gradient(
     operands: Arrays, results: Mapping[str, Shaped], options: ReduceOptions, shard: Shard
 ) -> Arrays:
-    """Elementwise, given the saved results, so XLA fuses it into one pass. A drift is a second."""
+    """Elementwise given the saved results, but for a variance's drift."""
     x, like = operands["x"].astype(options.wide), results["d_x"]
     per_row = {
         n: jnp.expand_dims(a, options.axes) for n, a in operands.items() if n not in ("x", "where")
     }
-    if reductions.needs_drift(operands, operands["x"].dtype):
-        per_row["drift"] = _drift(x, operands.get("where", True), per_row, options, shard)
 
     def slope(name: str) -> Any:
         if name == "logsumexp":
@@ -129,7 +130,9 @@ def _gradient(
             if name in reductions.INDEX_OF
             else None
         )
-        return reductions.slope(name, x, per_row, index)
+        found = reductions.slope(name, x, per_row, index)
+        drifts = name == "var" and reductions.shows_drift(operands["x"].dtype)
+        return found - _mean(found, operands, options, shard) if drifts else found
 
     d_x = reductions.cotangent(per_row, slope)
     d_x = jnp.where(operands["where"], d_x, 0) if "where" in operands else d_x
