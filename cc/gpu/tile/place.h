@@ -13,9 +13,10 @@ class Place {
 
   // Packs are aligned in `leader`, and so in every array of its shape. A thread's first pack starts
   // before the row, where that is what it takes.
-  JAX_OPS_DEVICE Place(const RowSpace& space, const TeamLayout& layout, const RowView& leader)
+  JAX_OPS_DEVICE Place(const RowSpace& space, const TeamLayout& layout, const RowView& leader,
+                       uint32_t thread = vendor::thread_index())
       : space_(space), layout_(layout) {
-    group_ = vendor::thread_index();
+    group_ = thread;
     thread_ = layout.threads.take_digit(group_);
     group_ += vendor::block_index() * layout.teams_per_block;
     segment_ = kSegments ? layout.segments.take_digit(group_) : 0;

@@ -33,7 +33,11 @@ struct Row {
 
   // With zeros for the elements that a cut pack lacks.
   JAX_OPS_DEVICE Values<Tile> masked(int pack, const Values<Tile>& values) const {
-    if (!is_cut(pack)) return values;
+    return is_cut(pack) ? selected(pack, values) : values;
+  }
+
+  // With zeros for every missing element. It takes no branch, but an instruction for each element.
+  JAX_OPS_DEVICE Values<Tile> selected(int pack, const Values<Tile>& values) const {
     return Values<Tile>::generate([&](int i) { return mask(pack) & 1u << i ? values[i] : 0; });
   }
 };
@@ -66,8 +70,9 @@ struct Window : Cursor {
   using Stored = Pack<T, typename Tile::Acc, Tile::kPack>;
   int threads;
 
+  // The offset is unsigned, or its sign would take a register and instructions of its own.
   JAX_OPS_DEVICE char* address(int pack) const {
-    return at + pack * threads * int{Tile::kPack * sizeof(T)};
+    return at + static_cast<uint32_t>(pack * threads * int{Tile::kPack * sizeof(T)});
   }
 
   JAX_OPS_DEVICE bool is_aligned() const {

@@ -205,12 +205,12 @@ JAX_OPS_DEVICE void walk_tiles(const Launch& launch, Compute compute) {
     if (vendor::has_async_copy()) vendor::wait_copies<0>();
     vendor::sync_block();  // The operands are in, and the last result is out.
     const int64_t* corner = corners[side];
-    const int64_t result_corner = corner[kResult];
     Elements elements{vendor::first_argument(launch).plan};
     unrolled<kUsed>([&](int array) {
       elements.own[array] = offsets[array] + ImageCopies(launch, array).origin(corner[array]);
     });
     compute(elements, launch.formula.data[kScales] + corner[kScales]);
+    const int64_t result_corner = corner[kResult];  // The next turn overwrites it.
     vendor::sync_block();
     if (tile < end) fetch(side ^ 1);
     ImageCopies(vendor::first_argument(launch), kResult).store(result_corner);

@@ -125,9 +125,12 @@ void backward(const JAX_OPS_IN_PLACE Backward norm, const TeamLayout layout,
   }
 
   if (pass == Pass::kMeasure) return;
-  team.store_parameter(norm.d_weight, d_weight);
-  team.store_parameter(norm.d_bias, d_bias);
-  if (kMayHaveXBias<Variant, kStaged>) team.store_parameter(norm.d_x_bias, d_x_bias);
+  // Dropout keeps the thread's column in registers anyway.
+  const Place<Tile> place =
+      kStaged ? team : Place<Tile>(norm.space, layout, norm.total, thread_index_anew());
+  place.store_parameter(norm.d_weight, d_weight);
+  place.store_parameter(norm.d_bias, d_bias);
+  if (kMayHaveXBias<Variant, kStaged>) place.store_parameter(norm.d_x_bias, d_x_bias);
 }
 
 void launch(Backward norm, const TeamPlan& plan, Stream stream) {

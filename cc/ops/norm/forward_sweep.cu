@@ -15,19 +15,19 @@ void forward_sweep(const JAX_OPS_IN_PLACE Forward norm, const TeamLayout layout)
   using Tile = typename Variant::Tile;
   using Narrow = typename Variant::Narrow;
   using Wide = typename Variant::Wide;
+  using Total = typename Window<Tile, Wide>::Stored;
   constexpr int kRows = sweep_rows(kAdds);
   Team<Tile, false> team(norm.space, layout, norm.x);
   const Row<Tile> columns = team.row(0);
 
-  PerPack<Tile, typename Window<Tile, Wide>::Stored> totals[kRows];
+  PerPack<Tile, Total> totals[kRows];
   auto x = team.template window<Narrow>(norm.x);
   if constexpr (kAdds) {
     const auto xs = x.stream(columns);
     const auto residuals = team.template window<Wide>(norm.residual).stream(columns);
-    const auto total_out = team.template window<Wide>(norm.total);
     const auto add = [&](auto biased) {
       unrolled<Tile::kPacks>([&](int pack) {
-        totals[0][pack] = total_out.round(biased(pack, xs[pack].widen()) + residuals[pack].widen());
+        totals[0][pack] = Total::round(biased(pack, xs[pack].widen()) + residuals[pack].widen());
       });
     };
     if (norm.x_bias) {
@@ -39,7 +39,8 @@ void forward_sweep(const JAX_OPS_IN_PLACE Forward norm, const TeamLayout layout)
     } else {
       add([](int, const Values<Tile>& x) { return x; });
     }
-    if (total_out)
+    // Found only now, since the sum needs all the registers.
+    if (const auto total_out = team.template window<Wide>(norm.total))
       unrolled<Tile::kPacks>([&](int pack) { total_out.store(columns, pack, totals[0][pack]); });
   } else {
     unrolled<kRows>([&](int r) { totals[r] = x.stream(team.row(r)), x.advance(); });

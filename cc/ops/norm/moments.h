@@ -51,13 +51,16 @@ JAX_OPS_DEVICE gpu::Fragment<Moments<Acc>, kRows> measure(Team& team, ForPacks f
     }
   });
 
-  // Where this pass is seldom taken, it takes one row at a time, which needs fewer registers.
+  // Where this pass is seldom taken, it takes one row at a time and does not branch on cut packs.
+  // Both need fewer registers.
   constexpr int kAtOnce = kIsNarrow ? 1 : kRows;
+  constexpr bool kSelects = kIsNarrow && Tile::kEdges == Edges::kCutPacks;
   unrolled<kRows / kAtOnce>([&](int turn) {
     if (kIsNarrow && !vendor::any_lane(!is_settled[turn])) return;
     Sums<Acc, 2 * kAtOnce> second{};
     for_packs([&](int r, Row<Tile> row, int pack, const Values<Tile>& total) {
-      const auto deviations = row.masked(pack, total - moments[r].mean);
+      const auto centered = total - moments[r].mean;
+      const auto deviations = kSelects ? row.selected(pack, centered) : row.masked(pack, centered);
       const Acc sum = deviations.sum(), squares = (deviations * deviations).sum();
       if (r / kAtOnce != turn || !row.has(pack)) return;
       second.of[r % kAtOnce] += squares, second.of[kAtOnce + r % kAtOnce] += sum;

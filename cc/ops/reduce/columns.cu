@@ -11,6 +11,17 @@ constexpr int kThreads = 256;
 template <class Acc, uint32_t kFields>
 constexpr int kColumns = sizeof(Acc) == 8 || !kFields ? 2 : 4;
 
+// A thread's group, and the first of its `width` columns.
+struct Start {
+  int64_t group, column;
+
+  JAX_OPS_DEVICE Start(uint32_t in_block, int64_t threads_per_group, int width) {
+    const uint64_t thread = uint64_t{vendor::block_index()} * kThreads + in_block;
+    group = thread / threads_per_group;
+    column = (thread - group * threads_per_group) * width;
+  }
+};
+
 // A thread takes a few neighbours in the rows of parts × inner, and goes down them. The bound
 // leaves registers for three blocks.
 template <class Acc, uint32_t kFields>
@@ -19,25 +30,22 @@ void down_columns(const JAX_OPS_IN_PLACE Reduction reduction, const int64_t thre
   constexpr int kWidth = kColumns<Acc, kFields>, kRows = kFields ? 4 : 8;
   constexpr uint32_t kWhole = (1u << kWidth) - 1;
   const uint32_t fields = kFields ? kFields : reduction.wanted;
-  const uint64_t thread = uint64_t{vendor::block_index()} * kThreads + vendor::thread_index();
-  const int64_t group = thread / threads_per_group,
-                column = (thread - group * threads_per_group) * kWidth;
-  if (group >= reduction.space.groups) return;
+  const Start start(vendor::thread_index(), threads_per_group, kWidth);
+  if (start.group >= reduction.space.groups) return;
   const int64_t pitch = vendor::per_thread(reduction.parts * reduction.inner),
                 size = vendor::per_thread(reduction.length * reduction.inner);
-  const int columns = min<int64_t>(pitch - column, kWidth);
-  const bool is_aligned = (pitch | group * size) % kWidth == 0;
+  const bool is_aligned = (pitch | start.group * size) % kWidth == 0;
 
   State<Acc> states[kWidth];
   unrolled<kWidth>([&](int c) { states[c] = State<Acc>::identity(); });
   const Reduction& call = seldom_read(vendor::first_argument(reduction));
   int step = 0;
-  int64_t at = column;
+  int64_t at = start.column;
   if (kFields && is_aligned) {
     visit_element<Acc>(reduction.dtype, [&](auto element) {
       using Stored = Pack<decltype(element), Acc, kWidth>;
       constexpr int kBatch = 32 / sizeof(element), kAtOnce = min(kBatch, 8);
-      const char* from = reduction.x + (group * size + at) * sizeof(element);
+      const char* from = reduction.x + (start.group * size + at) * sizeof(element);
       JAX_OPS_ROLLED
       for (; at + (kBatch - 1) * pitch + kWidth <= size; at += kBatch * pitch, step += kBatch) {
         Stored packs[kBatch];
@@ -51,6 +59,9 @@ void down_columns(const JAX_OPS_IN_PLACE Reduction reduction, const int64_t thre
       }
     });
   }
+  // The loop above has no registers to keep these in.
+  const Start anew(thread_index_anew(), threads_per_group, kWidth);
+  const int columns = min<int64_t>(pitch - anew.column, kWidth);
   // The last rows, or all of them if they are masked or not whole packs.
   JAX_OPS_ROLLED
   for (; at < size; at += kRows * pitch, step += kRows) {
@@ -59,7 +70,7 @@ void down_columns(const JAX_OPS_IN_PLACE Reduction reduction, const int64_t thre
     Acc values[kWidth][kRows];
     visit_element<Acc>(reduction.dtype, [&](auto element) {
       using Stored = Pack<decltype(element), Acc, kWidth>;
-      const char* from = reduction.x + (group * size + at) * sizeof(element);
+      const char* from = reduction.x + (anew.group * size + at) * sizeof(element);
       const int64_t stride = vendor::per_thread(pitch * sizeof(element));
       Stored packs[kRows];
       if (is_aligned && at + (kRows - 1) * pitch + kWidth <= size) {
@@ -77,8 +88,9 @@ void down_columns(const JAX_OPS_IN_PLACE Reduction reduction, const int64_t thre
     });
     unrolled<kWidth>([&](int c) {
       if (!kFields && reduction.where) {
-        const int64_t part = (column + c) / call.inner, inner = column + c - part * call.inner;
-        const char* mask = call.where.at(call.space, group, step * call.parts + part);
+        const int64_t part = (anew.column + c) / call.inner,
+                      inner = anew.column + c - part * call.inner;
+        const char* mask = call.where.at(call.space, anew.group, step * call.parts + part);
         counts[c] = true_among<kRows>(counts[c], mask + inner * call.where_inner_stride,
                                       call.parts * call.where.row_stride);
       }
@@ -87,7 +99,8 @@ void down_columns(const JAX_OPS_IN_PLACE Reduction reduction, const int64_t thre
   }
   unrolled<kWidth>([&](int c) {
     if (c < columns)
-      store(vendor::first_argument(reduction), fields, states[c], group * pitch + column + c);
+      store(vendor::first_argument(reduction), fields, states[c],
+            anew.group * pitch + anew.column + c);
   });
 }
 
