@@ -37,5 +37,15 @@ include(cc/toolchain/simd.cmake)
 add_simd_sources(_jax_ops ${simd_sources})
 include(cc/toolchain/gpu.cmake)
 
+# Part of what tells this build's programs from another's in a compilation cache. It is a hash of the
+# sources, not of the module, so that hosts which each built the same commit agree.
+file(GLOB_RECURSE native_sources CONFIGURE_DEPENDS cc/*.h cc/*.cc cc/*.cu)
+foreach(source IN LISTS native_sources)
+  file(SHA256 ${source} hash)
+  string(SHA256 source_hash "${source_hash}${hash}")
+endforeach()
+set_source_files_properties(cc/module.cc PROPERTIES
+  COMPILE_DEFINITIONS JAX_OPS_SOURCE_HASH="${source_hash}")
+
 configure_file(cc/build_facts.h.in build_facts.h @ONLY)
 install(TARGETS _jax_ops LIBRARY DESTINATION .)

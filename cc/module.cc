@@ -61,6 +61,7 @@ nb::dict describe_elementwise(const std::vector<std::vector<int64_t>>& shapes,
 
 void define_build_facts(nb::module_& module) {
   module.attr("version") = build::kVersion;
+  module.attr("source_hash") = JAX_OPS_SOURCE_HASH;
   module.attr("gpu_vendor") = build::kGpuVendor;
   module.attr("gpu_platform") = build::kGpuPlatform;
   module.attr("gpu_has_float64") = build::kGpuHasFloat64;
@@ -69,7 +70,8 @@ void define_build_facts(nb::module_& module) {
   module.def("cpu_instruction_sets", cpu::supported_instruction_sets);
   module.def("use_cpu_instruction_set", cpu::use_instruction_set, "name"_a);
   if constexpr (!build::kGpuPlatform.empty()) {
-    module.def("gpu_runtime_error", gpu::runtime_error);
+    module.def("gpu_driver_version", [] { return gpu::versions().driver; });
+    module.def("gpu_toolkit_version", [] { return gpu::versions().toolkit; });
     module.def("use_portable_gpu_paths", gpu::use_portable_paths, "portable"_a);
     module.def("uses_portable_gpu_paths", gpu::uses_portable_paths);
   }

@@ -26,6 +26,6 @@ Device current_device() {
 void use_portable_paths(bool portable) { portable_paths = portable; }
 bool uses_portable_paths() { return portable_paths; }
 
-std::string runtime_error() { return vendor::runtime_error(); }
+Versions versions() { return vendor::versions(); }
 
 }  // namespace jax_ops::gpu

@@ -1,8 +1,6 @@
 // The GPU as host code sees it, with no maker's headers.
 #pragma once
 
-#include <string>
-
 #include "core/portable.h"
 
 namespace jax_ops::gpu {
@@ -42,7 +40,13 @@ Device current_device();
 void use_portable_paths(bool portable);
 bool uses_portable_paths();
 
-// Why the driver cannot run this build, or nothing. It starts no device.
-std::string runtime_error();
+// As CUDA numbers them: 12080 is 12.8. The driver's is 0 if there is none, and both are 0 where the
+// runtime comes with the driver.
+struct Versions {
+  int driver, toolkit;
+};
+
+// It starts no device.
+Versions versions();
 
 }  // namespace jax_ops::gpu

@@ -35,21 +35,51 @@ def vendor_of(chips: list[str]) -> str:
     )
 
 
+def oldest_toolkit(chips: list[str]) -> tuple[int, int]:
+    """The first release of CUDA that can build for these chips."""
+
+    def needed(chip: str) -> tuple[int, int]:
+        number = int(chip.removeprefix("sm_").rstrip("af"))
+        if number == 110:
+            return 13, 0
+        if number >= 100:
+            return (12, 8) if number in (100, 101, 120) and not chip.endswith("f") else (12, 9)
+        # Hopper's own kernels fetch a driver function by `cudaGetDriverEntryPointByVersion`.
+        return (12, 5) if chip == "sm_90a" else (12, 0)
+
+    return max(map(needed, chips), default=(12, 0))
+
+
 def system_nvcc() -> str | None:
-    homes = [os.environ.get("CUDA_HOME"), "/usr/local/cuda"]
-    candidates = [
-        os.environ.get("CUDACXX"),
-        "nvcc",
-        *(f"{home}/bin/nvcc" for home in homes if home),
-    ]
-    return next(filter(None, map(shutil.which, filter(None, candidates))), None)
+    """The first that is new enough. One that `CUDACXX` names must be."""
+    oldest = oldest_toolkit(architectures())
+    if named := shutil.which(os.environ.get("CUDACXX", "")):
+        if _release(named) < oldest:
+            sys.exit(
+                f"CUDACXX is {named}, but this build needs CUDA {_dotted(oldest)} or newer; "
+                "name another, or unset it to take the compiler from PyPI"
+            )
+        return named
+    homes = filter(None, [os.environ.get("CUDA_HOME"), "/usr/local/cuda"])
+    found = filter(None, map(shutil.which, ["nvcc", *(f"{home}/bin/nvcc" for home in homes)]))
+    return next((nvcc for nvcc in found if _release(nvcc) >= oldest), None)
+
+
+def _release(nvcc: str) -> tuple[int, ...]:
+    found = re.search(r"release (\d+)\.(\d+)", _output(nvcc, "--version"))
+    return tuple(map(int, found.groups())) if found else ()
+
+
+def _dotted(release: tuple[int, ...]) -> str:
+    return ".".join(map(str, release))
 
 
 def _nvcc() -> str:
     from_pypi = (Path(folder, "nvidia/cu13/bin/nvcc") for folder in sys.path)
     found = system_nvcc() or next((str(path) for path in from_pypi if path.exists()), None)
     return found or sys.exit(
-        "no nvcc in CUDACXX, PATH, CUDA_HOME, /usr/local/cuda or the nvidia-cuda-nvcc package"
+        f"no nvcc of CUDA {_dotted(oldest_toolkit(architectures()))} or newer in CUDACXX, PATH, "
+        "CUDA_HOME, /usr/local/cuda or the nvidia-cuda-nvcc package"
     )
 
 

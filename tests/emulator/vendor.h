@@ -168,7 +168,7 @@ inline Device describe(int) {
   require(emulator::device.lanes > 0, "no device profile was chosen");
   return emulator::device;
 }
-inline std::string runtime_error() { return ""; }
+inline Versions versions() { return {}; }
 
 template <class... Arguments>
 void launch(void (*kernel)(Arguments...), const LaunchShape& shape, Stream,

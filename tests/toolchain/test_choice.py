@@ -25,7 +25,7 @@ def choose(setting, **settings):
 
 
 def program(path, output):
-    path.parent.mkdir(exist_ok=True)
+    path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(f"#!/bin/sh\nprintf '{output}'\n")
     path.chmod(0o755)
 
@@ -80,3 +80,29 @@ def test_only_vendor_headers_ask_who_the_maker_is():
     sources = [*ROOT.glob("cc/ops/**/*.*"), *ROOT.glob("cc/gpu/tile/*"), *ROOT.glob("cc/gpu/*.*")]
     assert sources
     assert [path.name for path in sources if "#if" in path.read_text()] == []
+
+
+@pytest.mark.parametrize(
+    ("chips", "release", "is_taken"),
+    [
+        ("sm_90a", "12.4", False),
+        ("sm_90a", "12.5", True),
+        ("sm_80,sm_89", "12.4", True),
+        ("sm_80", "11.8", False),
+        ("sm_80,sm_120", "12.6", False),
+        ("sm_120", "12.10", True),
+    ],
+)
+def test_a_toolkit_that_is_too_old_gives_way(chips, release, is_taken, tmp_path):
+    for folder, own in [("system", release), ("home/bin", "13.0")]:
+        program(tmp_path / folder / "nvcc", f"Cuda compilation tools, release {own}, V{own}.1")
+    command = [sys.executable, TOOLCHAIN / "gpu_choice.py", "nvcc"]
+    settings = {
+        "JAX_OPS_GPU_ARCHS": chips,
+        "PATH": tmp_path / "system",
+        "CUDA_HOME": tmp_path / "home",
+    }
+    chosen = run(command, **settings, CUDACXX="").stdout.strip()
+    assert chosen == str(tmp_path / ("system" if is_taken else "home/bin") / "nvcc")
+    named = run(command, **settings, CUDACXX=tmp_path / "system/nvcc")
+    assert ("needs CUDA 12." not in named.stderr) == is_taken
