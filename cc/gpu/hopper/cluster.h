@@ -48,13 +48,14 @@ class Mailbox {
     }
   }
 
-  // Waits for delivery number `delivery`, counted from 0.
+  // Waits for delivery number `delivery`, counted from 0. Other blocks wrote its words, so the
+  // acquire has the cluster's scope; by default it would have only the block's.
   JAX_OPS_DEVICE void wait(int delivery) {
     uint32_t done = 0;
     while (!done) {
       asm volatile(
           "{ .reg .pred done;"
-          "  mbarrier.try_wait.parity.shared::cta.b64 done, [%1], %2;"
+          "  mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 done, [%1], %2;"
           "  selp.u32 %0, 1, 0, done; }"
           : "=r"(done)
           : "r"(local(this)), "r"(delivery & 1)
