@@ -1,7 +1,7 @@
 // Every reduction of a row at once, of which a call uses those that it wants.
 //
 // `Math` gives the types: on a GPU `Value` is a number, and on the CPU a vector with a row in each
-// lane. It also has `splat`, `exp`, `max_number` and `max_or_nan`.
+// lane. It also has `splat`, `any`, `divide`, `exp`, `max_number` and `max_or_nan`.
 #pragma once
 
 #include "core/portable.h"
@@ -13,11 +13,11 @@ namespace jax_ops {
 // clang-format off
 enum Field : int {
   kSum, kSquares, kCount, kMean, kDeviations, kProd, kLevel, kExponentials, kDepths,
-  kMax, kMin, kAbsMax, kArgMax, kArgMin, kAbsArgMax, kFields
+  kMax, kMin, kAbsMax, kArgMax, kArgMin, kAbsArgMax, kDrift, kFields
 };
 constexpr const char* kFieldNames[kFields] = {
   "sum", "squares", "count", "mean", "deviations", "prod", "level", "exponentials", "depths",
-  "max", "min", "abs_max", "argmax", "argmin", "abs_argmax"
+  "max", "min", "abs_max", "argmax", "argmin", "abs_argmax", "drift"
 };
 // clang-format on
 
@@ -98,7 +98,9 @@ struct RowReducer {
       for (int i = 0; i < kValues; ++i) use(i, values[i]);
     };
     const auto total = [&](auto term) {
-      V chains[4] = {};
+      // Adding -0 changes nothing, so the compiler drops it; adding 0 would change a -0.
+      const V nothing = -V{};
+      V chains[4] = {nothing, nothing, nothing, nothing};
       each([&](int i, V x) { chains[i % 4] += term(x); });
       return (chains[0] + chains[1]) + (chains[2] + chains[3]);
     };
@@ -110,12 +112,19 @@ struct RowReducer {
       const V part = total([](V x) { return x; });
       sum += part;
       if (wanted & bit(kMean)) {
-        const V part_mean = part / (added == 0 ? one : added);
+        const V inverse = Math::divide(one, added == 0 ? one : added), guess = part * inverse;
         // Of a sum that overflowed, the deviations are infinite, and inf - inf must not hide that.
-        leave_out(is_finite(part_mean) ? part_mean : V{});
-        anchor = count == 0 ? part_mean : anchor;
-        merge_moments(added, part_mean - anchor,
-                      total([&](V x) { return (x - part_mean) * (x - part_mean); }));
+        leave_out(is_finite(guess) ? guess : V{});
+        V squared = total([&](V x) { return (x - guess) * (x - guess); }), drift{};
+        // A mean of many deviations would show its rounding. Then one more pass finds that, since
+        // it is what the deviations sum to, as in `Moments::about`.
+        if (const auto is_large = guess * part > 256 * squared;
+            kValues > 1 && Math::any(is_large)) {
+          const V excess = is_large ? total([&](V x) { return x - guess; }) : V{};
+          drift = excess * inverse;
+          squared = Math::max_or_nan(squared - excess * drift, V{});
+        }
+        merge_moments(added, guess, drift, squared);
       }
     }
     count += added;
@@ -148,10 +157,8 @@ struct RowReducer {
   JAX_OPS_SHARED void merge_with(uint32_t wanted, Peer peer) {
     if (wanted & (bit(kCount) | bit(kMean))) {
       const V other_count = peer(count);
-      if (wanted & bit(kMean)) {
-        offset += anchor, anchor = V{};
-        merge_moments(other_count, peer(offset), peer(deviations));
-      }
+      if (wanted & bit(kMean))
+        merge_moments(other_count, peer(anchor), peer(offset), peer(deviations));
       count += other_count;
     }
     if (wanted & bit(kSum)) sum += peer(sum);
@@ -173,8 +180,9 @@ struct RowReducer {
   template <class Store>
   JAX_OPS_SHARED void finish(Store store) const {
     store(kSum, sum), store(kSquares, squares), store(kCount, count), store(kProd, prod);
-    store(kMean, anchor + offset), store(kDeviations, deviations),
-        store(kLevel, exponentials.level), store(kExponentials, exponentials.sum);
+    const V mean = anchor + offset;  // Its drift is what this sum rounds away.
+    store(kMean, mean), store(kDrift, (anchor - mean) + offset), store(kDeviations, deviations);
+    store(kLevel, exponentials.level), store(kExponentials, exponentials.sum);
     store(kDepths, depths);
     store(kMax, max.value), store(kMin, -negated_min.value), store(kAbsMax, abs_max.value);
     store(kArgMax, max.index), store(kArgMin, negated_min.index), store(kAbsArgMax, abs_max.index);
@@ -188,9 +196,11 @@ struct RowReducer {
   }
 
   // Chan's update, as in `Moments` but with no branch, since lanes may differ.
-  JAX_OPS_SHARED void merge_moments(V other_count, V other_offset, V other_deviations) {
-    const V share = other_count == 0 ? V{} : other_count / (count + other_count),
-            delta = other_offset - offset;
+  JAX_OPS_SHARED void merge_moments(V other_count, V other_anchor, V other_offset,
+                                    V other_deviations) {
+    anchor = count == 0 ? other_anchor : anchor;
+    const V share = other_count == 0 ? V{} : Math::divide(other_count, count + other_count),
+            delta = (other_anchor - anchor) + (other_offset - offset);
     // A mean is NaN only beside deviations that are NaN or infinite, and they tell which it is.
     deviations += other_deviations + Math::max_number(V{}, (delta * share) * (delta * count));
     offset += delta * share;

@@ -24,6 +24,7 @@ struct VectorMath {
   }
 
   JAX_OPS_INLINE static Value max_number(Value bound, Value x) { return x > bound ? x : bound; }
+  JAX_OPS_INLINE static bool any(Index holds) { return any_lane(holds); }
   JAX_OPS_INLINE static Value max_or_nan(Value a, Value b) { return b != b ? b : b > a ? b : a; }
   JAX_OPS_INLINE static Value divide(Value a, Value b) { return a / b; }
 

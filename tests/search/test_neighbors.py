@@ -7,7 +7,8 @@ from scipy.spatial import cKDTree
 from scipy.spatial.distance import cdist
 
 import jax_ops
-from jax_ops._src.search import neighbors
+from jax_ops._src.matmul.chunks import Chunk
+from jax_ops._src.search import neighbors, selection
 from tests.support import BF16, F16, F32, F64, HAS_GPU_KERNELS, assert_same, normal, run_with, wide
 
 
@@ -199,3 +200,33 @@ def test_large_integers_are_exact_or_refused():
     assert jax_ops.nearest_neighbors(times[2:], times, 3)[0].tolist() == [[0, 40, 50]]
     with jax.enable_x64(False), pytest.raises(TypeError, match="float32 may not hold"):
         jax_ops.nearest_neighbors(times[2:], times, 3)
+
+
+@pytest.mark.parametrize("size", [2e38, 1e-36])
+def test_the_cosine_at_the_ends_of_the_range(size):
+    points = (np.random.default_rng(0).uniform(-1, 1, (9, 24)) * size).astype(F32)
+    points[np.abs(points) < np.finfo(F32).tiny] = 0
+    check(points, points, 3, metric="cosine")
+
+
+def test_matrix_units_that_flush_float16_subnormals(monkeypatch):
+    """As gfx90a's do. The product then misses all that makes the last point near."""
+    best = selection.best
+
+    def flushing(operands, *rest):
+        for name in "ab" if operands["a"].dtype == F16 else "":
+            operands = operands | {name: operands[name] * (abs(operands[name]) >= 2**-14)}
+        return best(operands, *rest)
+
+    monkeypatch.setattr(selection, "best", flushing)
+    monkeypatch.setattr(
+        neighbors,
+        "nearest",
+        lambda operands, k, options, platform, corner: neighbors._filtered(
+            Chunk(operands, {}, options, corner), k, k + 3, platform
+        ),
+    )
+    points = np.zeros((40, 32), F16)
+    points[:, -1], points[-1] = 2**-14 * np.arange(40), 5e-5
+    _, indices = check(points[-1:], points, 1)
+    assert indices.tolist() == [[39]]

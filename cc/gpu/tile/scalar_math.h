@@ -17,6 +17,7 @@ struct ScalarMath {
   static constexpr Acc kInfinity = __builtin_huge_valf();
 
   JAX_OPS_DEVICE static Acc splat(Acc value) { return value; }
+  JAX_OPS_DEVICE static bool any(bool holds) { return holds; }
 
   template <class Function>
   JAX_OPS_DEVICE static Acc by_lane(Acc x, Function function) {

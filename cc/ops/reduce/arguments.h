@@ -30,9 +30,11 @@ struct Reduction {
   template <class Math, class Store>
   JAX_OPS_SHARED void finish(uint32_t fields, const RowReducer<Math>& state, Store store) const {
     const auto has = [&](int output) { return stored >> output & 1; };
-    state.finish([&](Field field, auto value) {
-      if (fields & bit(field) && has(field)) store(field, value);
-    });
+    if (stored % (1u << kFields)) {  // One test spares a short row those of all the fields.
+      state.finish([&](Field field, auto value) {
+        if (fields & bit(field) && has(field)) store(field, value);
+      });
+    }
     if (fields & bit(kSum) && has(kAverage)) store(kAverage, state.sum / state.count);
     if (fields & bit(kSquares) && has(kAverageSquare))
       store(kAverageSquare, state.squares / state.count);

@@ -74,7 +74,7 @@ void visit_work(const Reduction& reduction, Visitor visit) {
     if (reduction.dtype == DType::kFloat64) return visit(Work<double, 0>{});
   }
   visit_first_of<bit(kSum) | bit(kSquares) | bit(kCount), bit(kMax), bit(kMax) | bit(kArgMax),
-                 bit(kSum) | bit(kCount) | bit(kMean) | bit(kDeviations),
+                 bit(kSum) | bit(kCount) | bit(kMean) | bit(kDrift) | bit(kDeviations),
                  bit(kLevel) | bit(kExponentials), 0>(reduction, visit);
 }
 

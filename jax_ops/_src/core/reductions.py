@@ -13,9 +13,10 @@ import jax.numpy as jnp
 
 from jax_ops._src.core import checks
 from jax_ops._src.core.layout import places
+from jax_ops._src.core.numerics import common_offset, nan_where, row_sum, unfused
 from jax_ops._src.core.signature import Arrays
 
-_MOMENTS = ("count", "mean", "deviations")
+_MOMENTS = ("count", "mean", "drift", "deviations")
 _EXPONENTIALS = ("level", "exponentials")
 _PUBLIC_FIELDS = {
     "sum": ("sum",),
@@ -84,7 +85,7 @@ def slope(name: str, x: jax.Array, saved: Arrays, index: jax.Array | None) -> An
         sign = jnp.where(x >= 0, 1, -1) if name == "abs_max" else 1
         return jnp.where(index == saved[INDEX_OF[name]], sign, 0).astype(x.dtype)
     if name == "var":  # An infinite mean spoils its whole row, as in the gradient of `jnp.var`.
-        return 2 * (x - jnp.where(jnp.isinf(saved["center"]), jnp.nan, saved["center"]))
+        return 2 * (x - nan_where(jnp.isinf(saved["center"]), saved["center"]))
     return 2 * x if "squares" in name else 1
 
 
@@ -151,35 +152,46 @@ def reduce(x: jax.Array, name: str, axis: int, mask: jax.Array | None) -> jax.Ar
         case "count":
             return kept(jnp.ones_like(x), 0).sum(axis)
         case "sum":
-            return kept(x, 0).sum(axis)
+            return row_sum(kept(x, 0), axis)
         case "sum_squares":
-            return jnp.square(kept(x, 0)).sum(axis)
+            return row_sum(jnp.square(kept(x, 0)), axis)
         case "mean" | "mean_squares":
             return of(name.replace("mean", "sum")) / of("count")
         case "center":
-            return of("mean")
+            anchor, offset, _ = centered(x, axis, mask)
+            return anchor + offset
         case "var":
-            return reduce(x - jnp.expand_dims(of("mean"), axis), "mean_squares", axis, mask)
+            return reduce(centered(x, axis, mask)[2], "mean_squares", axis, mask)
         case "prod":
             return kept(x, 1).prod(axis)
         case "level":
             return jnp.nan_to_num(kept(x, -jnp.inf).max(axis, initial=-jnp.inf))
         case "exponentials":
-            return jnp.exp(kept(x, -jnp.inf) - jnp.expand_dims(of("level"), axis)).sum(axis)
+            return row_sum(jnp.exp(kept(x, -jnp.inf) - jnp.expand_dims(of("level"), axis)), axis)
         case _:
-            return jax.nn.logsumexp(kept(x, -jnp.inf), axis)
+            return unfused(jax.nn.logsumexp(kept(x, -jnp.inf), axis))
+
+
+def centered(
+    x: jax.Array, axis: int, mask: jax.Array | None
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The mean, as an anchor and an offset from it, and the deviations from that mean.
+
+    The rounding of a large sum is then not felt, and a constant row has no deviations.
+    """
+    anchor = common_offset(x, axis, mask)
+    shifted = x - jnp.expand_dims(anchor, axis)
+    offset = reduce(shifted, "mean", axis, mask)
+    return anchor, offset, shifted - jnp.expand_dims(offset, axis)
 
 
 def field(x: jax.Array, name: str, axis: int, mask: jax.Array | None) -> jax.Array:
     """What a kernel would leave for `x` as one part."""
-    if name in ("mean", "deviations"):
-        count = reduce(x, "count", axis, mask)
-        moment = (
-            reduce(x, "mean", axis, mask)
-            if name == "mean"
-            else reduce(x, "var", axis, mask) * count
-        )
-        return jnp.where(count > 0, moment, 0)
+    if name in ("mean", "drift", "deviations"):
+        anchor, offset, deviations = centered(x, axis, mask)
+        squares = reduce(deviations, "sum_squares", axis, mask)
+        moment = {"mean": anchor, "drift": offset, "deviations": squares}[name]
+        return jnp.where(reduce(x, "count", axis, mask) > 0, moment, 0)
     if name == "max":  # In one pass, since no gradient needs its place.
         return finish(
             {name: jnp.moveaxis(x if mask is None else jnp.where(mask, x, -jnp.inf), axis, -2)},
@@ -205,7 +217,7 @@ def finish(parts: Arrays, name: str) -> jax.Array:
         case "max" | "abs_max" | "min":
             # Not every back end's maximum keeps a NaN.
             extreme_value = (jnp.min if name == "min" else jnp.max)(parts[name], -2)
-            return jnp.where(jnp.isnan(parts[name]).any(-2), jnp.nan, extreme_value)
+            return nan_where(jnp.isnan(parts[name]).any(-2), extreme_value)
         case "sum" | "sum_squares" | "count":
             return parts[FIELDS[name][0]].sum(-2)
         case "mean" | "mean_squares":
@@ -219,14 +231,15 @@ def finish(parts: Arrays, name: str) -> jax.Array:
         case "logsumexp":
             return finish(parts, "level") + jnp.log(finish(parts, "exponentials"))
         case _:
-            counts, means, deviations = (parts[field] for field in _MOMENTS)
+            counts, means, drifts, deviations = (parts[field] for field in _MOMENTS)
             count = counts.sum(-2, keepdims=True)
             # Counted from one of the parts' means, or a large mean's rounding is felt.
             anchor = jnp.where(counts > 0, means, -jnp.inf).max(-2, keepdims=True)
-            offset = (counts / count * (means - anchor)).sum(-2, keepdims=True)
+            offsets = (means - anchor) + drifts
+            offset = (counts / count * offsets).sum(-2, keepdims=True)
             if name == "center":
                 return (anchor + offset).squeeze(-2)
-            between = counts * jnp.square(means - anchor - offset)
+            between = counts * jnp.square(offsets - offset)
             # Where a mean is NaN, the deviations tell an overflow from a NaN in the row.
             between = jnp.where(between > 0, between, 0)
             return ((deviations + between) / count).sum(-2)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_ops._src.core.checks import DType
+from jax_ops._src.core.numerics import nan_where
 from jax_ops._src.core.signature import Arrays
 
 # In the order of cc/ops/norm/quantized.h.
@@ -39,7 +40,7 @@ def checked_type(value: Any) -> DType:
 def quantized(y: jax.Array, dtype: DType) -> Arrays:
     y = y.astype(jnp.float32)
     largest = 127.0 if dtype == np.int8 else float(jnp.finfo(dtype).max)
-    magnitude = jnp.where(jnp.isnan(y).any(-1), jnp.nan, jnp.abs(y).max(-1, initial=0))
+    magnitude = nan_where(jnp.isnan(y).any(-1), jnp.abs(y).max(-1, initial=0))
     # A row of zeros gets the least scale whose reciprocal is finite.
     scale = jnp.maximum(magnitude / largest, np.finfo(np.float32).tiny)
     values = (y * (1 / scale[..., None])).clip(-largest, largest)

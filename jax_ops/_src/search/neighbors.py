@@ -13,6 +13,7 @@ import jax.numpy as jnp
 
 from jax_ops._src.core import native
 from jax_ops._src.core.layout import places
+from jax_ops._src.core.numerics import nan_where
 from jax_ops._src.core.signature import Arrays
 from jax_ops._src.matmul import kernel
 from jax_ops._src.matmul.chunks import Chunk, over_chunks
@@ -58,9 +59,7 @@ def _measured(whole: Chunk, indices: jax.Array) -> Arrays:
 def from_nearness(found: Arrays) -> jax.Array:
     values = found["values"]
     is_nan = (values == -jnp.inf) & (found["indices"] != reference.UNFILLED)
-    return jnp.where(
-        is_nan, jnp.nan, jnp.where(values > jnp.finfo(values.dtype).min, values, -jnp.inf)
-    )
+    return nan_where(is_nan, jnp.where(values > jnp.finfo(values.dtype).min, values, -jnp.inf))
 
 
 def _by_differences(whole: Chunk, k: int, platform: str) -> Arrays:
@@ -108,6 +107,18 @@ def _split(array: jax.Array, order: str) -> jax.Array:
     return jnp.concatenate([parts[name].astype(jnp.bfloat16) for name in order], -1)
 
 
+def _flushable(array: jax.Array) -> jax.Array | float:
+    """The squared norm of each row's subnormal part, s, which gfx90a's MFMA takes for zeros.
+
+    That moves 2 q·p by at most 2 |s| |p|, which is below t |p|² + |s|² / t for any t. Only in
+    float16 are subnormal numbers large enough to count.
+    """
+    if array.dtype != jnp.float16:
+        return 0.0
+    wide = array.astype(jnp.float32)
+    return jnp.square(jnp.where(jnp.abs(wide) < 2.0**-14, wide, 0)).sum(-1)
+
+
 def _filtered(whole: Chunk, k: int, candidates: int, platform: str) -> Arrays:
     operands, _, options, corner = whole
     queries, points = operands["a"], operands["b"]
@@ -125,7 +136,12 @@ def _filtered(whole: Chunk, k: int, candidates: int, platform: str) -> Arrays:
     # terms of 2^-16, and tensor cores truncate each of their sums. A score allows for its point's
     # share of that, so that one far point does not loosen the bound for all.
     error = is_split * 2.0**-14 + (points.shape[-1] + 16) * 2.0**-22
-    bias = jnp.where(jnp.isfinite(point_norms), (error - 1) / 2 * point_norms, -jnp.inf)
+    error *= 2 if queries.dtype == jnp.float16 else 1  # For `_flushable`.
+    least_query, least_point = (
+        (1 - error) * norms - _flushable(array) / (error / 2)
+        for array, norms in [(queries, query_norms), (points, point_norms)]
+    )
+    bias = jnp.where(jnp.isfinite(point_norms), least_point / -2, -jnp.inf)
     scored = selection.best(
         operands | {"a": queries, "b": points, "bias": bias[..., None, :]},
         candidates,
@@ -135,7 +151,7 @@ def _filtered(whole: Chunk, k: int, candidates: int, platform: str) -> Arrays:
     )
     found = selection.merged(_measured(whole, scored["indices"]), k)
 
-    others_from = (1 - error) * query_norms - 2 * scored["values"][..., -1]
+    others_from = least_query - 2 * scored["values"][..., -1]
     farthest = -found["values"][..., -1]
     is_in_range = (query_norms < 1e30) & (farthest < 1e37)  # float32 has not overflowed.
     certified = is_in_range & (farthest + 1e-30 < others_from.astype(options.wide))
