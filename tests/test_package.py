@@ -6,11 +6,13 @@ import re
 import subprocess
 import sys
 import textwrap
+import tomllib
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import pytest
+from packaging.requirements import Requirement
 
 import jax_ops
 from jax_ops._src.core import native
@@ -61,34 +63,72 @@ def test_the_readme_example_runs():
 
 
 @pytest.mark.parametrize(
-    ("built", "chip", "serves"),
+    ("built", "chip", "driver", "problem"),
     [
-        ("sm_90a", "sm_90", True),
-        ("sm_90a", "sm_120", True),
-        ("sm_80", "sm_89", True),
-        ("sm_100", "sm_90", False),
-        ("gfx942:xnack-", "gfx942", True),
-        ("gfx942", "gfx90a", False),
+        ("sm_90a", "sm_90", 12080, None),
+        ("sm_90a", "sm_120", 13000, None),
+        ("sm_80", "sm_89", 12020, None),
+        ("sm_100f", "sm_103", 12020, None),
+        ("sm_100", "sm_90", 12080, "JAX_OPS_GPU_ARCHS=sm_90a pip install"),
+        ("sm_80", "sm_75", 12080, "need sm_80 or newer, and this is sm_75$"),
+        ("sm_80", "sm_90", 12040, "driver has 12.4, and cannot compile its PTX.*=sm_90a pip"),
+        ("sm_100a", "sm_103", 12040, "cannot compile its PTX"),
+        ("sm_90a", "sm_90", 11080, "built with CUDA 12.8, but the driver has 11.8. Update"),
+        ("gfx942:xnack-", "gfx942", 0, None),
+        ("gfx942", "gfx90a", 0, "JAX_OPS_GPU_ARCHS=gfx90a pip install"),
     ],
 )
-def test_which_builds_serve_which_chips(monkeypatch, built, chip, serves):
+def test_which_builds_serve_which_chips(monkeypatch, built, chip, driver, problem):
     monkeypatch.setattr(native, "_architectures", lambda _: [chip])
     monkeypatch.setattr(native.extension, "gpu_platform", "a GPU")
     monkeypatch.setattr(native.extension, "gpu_architectures", [built])
-    monkeypatch.setattr(native.extension, "gpu_runtime_error", str, raising=False)
-    problem = native.why_no_kernels("a GPU")
-    assert problem is None if serves else f"JAX_OPS_GPU_ARCHS={chip} pip install" in problem
+    monkeypatch.setattr(native.extension, "gpu_driver_version", lambda: driver, raising=False)
+    monkeypatch.setattr(native.extension, "gpu_toolkit_version", lambda: 12080, raising=False)
+    found = native.why_no_kernels("a GPU")
+    assert found is None if problem is None else re.search(problem, found)
 
 
-def test_the_persistent_cache_serves_an_automatic_mesh(tmp_path):
+def test_handlers_that_xla_no_longer_takes_leave_plain_jax():
     code = """
-        import jax, jax_ops, numpy as np
-        from jax.sharding import Mesh, NamedSharding, PartitionSpec
+        import ctypes, _jax_ops, jax
 
+        # A handler that does nothing reports version 0.0 of XLA's interface.
+        handler = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(lambda frame: None)
+        _jax_ops.targets = lambda: [("jax_ops_softmax", "cpu", jax.ffi.pycapsule(handler))]
+        import jax_ops
+
+        print(jax_ops.softmax(jax.numpy.zeros(2)))
+    """
+    result = python(code, JAX_PLATFORMS="cpu")
+    assert result.stdout.strip() == "[0.5 0.5]", result.stderr
+    assert result.stderr.count("--no-build-isolation") == 1
+
+
+@pytest.mark.parametrize("version", ["3.11", "3.14", "3.15"])
+def test_each_python_builds_with_one_jaxlib_that_it_has(version):
+    requires = tomllib.loads((ROOT / "pyproject.toml").read_text())["build-system"]["requires"]
+    found = [
+        str(each.specifier)
+        for each in map(Requirement, requires)
+        if each.name == "jaxlib" and each.marker.evaluate({"python_version": version})
+    ]
+    assert found == ["==0.11.1" if version == "3.15" else "==0.10.2"]
+
+
+def test_the_persistent_cache_tells_programs_and_builds_apart(tmp_path):
+    """Under an automatic mesh, and with the setting that strips the partitioner from its key."""
+    code = """
+        import os, _jax_ops, jax, jax_ops, numpy as np
+
+        _jax_ops.source_hash += os.environ["EDIT"]
         jax.monitoring.register_event_listener(lambda event, **_: print(event))
-        rows = NamedSharding(Mesh(jax.devices(), "rows"), PartitionSpec("rows"))
-        x = jax.device_put(np.arange(32, dtype="float32").reshape(4, 8), rows)
-        print(np.asarray(jax.jit(jax_ops.layer_norm)(x))[3, 0].round(3))
+        rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "rows"), jax.P("rows"))
+        x = jax.device_put(np.arange(4, dtype="float32").reshape(2, 2), rows)
+        calls = [lambda x, op=op: jax_ops.reduce(x, op, 1) for op in ("max", "min")]
+        calls += [lambda x, e=e: jax_ops.layer_norm(x, epsilon=e) for e in (0, 0.75)]
+        calls += [jax_ops.rms_norm, jax_ops.softmax]
+        found = [np.asarray(jax.jit(lambda x: call(x))(x)).flat[-1] for call in calls]
+        print(*(f"{value:.2f}" for value in found))
     """
     settings = {
         "JAX_PLATFORMS": "cpu",
@@ -97,8 +137,6 @@ def test_the_persistent_cache_serves_an_automatic_mesh(tmp_path):
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
         "JAX_REMOVE_CUSTOM_PARTITIONING_PTR_FROM_CACHE_KEY": "1",
     }
-    first, second = (python(code, **settings).stdout for _ in range(2))
-    assert "cache_misses" in first
-    assert "cache_misses" not in second
-    assert "-1.528" in first
-    assert "-1.528" in second
+    runs = [python(code, **settings, EDIT=edit).stdout for edit in ("", "", "another build")]
+    assert [run.count("cache_misses") for run in runs] == [6, 0, 6]
+    assert {run.splitlines()[-1] for run in runs} == {"3.00 2.00 1.00 0.50 1.18 0.73"}

@@ -40,6 +40,15 @@ def array(name: str, value: Any) -> Any:
         raise TypeError(f"{name} must be a JAX or NumPy array of numbers, not {got}") from error
 
 
+def unwrapped(indices: Any) -> Any:
+    """Clips 64-bit integers to int32's range, since JAX may wrap them into a valid index."""
+    if isinstance(indices, list | tuple) and all(type(i) is int for i in jax.tree.leaves(indices)):
+        indices = np.array(indices)
+    if isinstance(indices, np.ndarray | np.generic) and indices.dtype in (np.int64, np.uint64):
+        return indices.clip(-(2**31) if indices.dtype == np.int64 else 0, 2**31 - 1)
+    return indices
+
+
 def require_floats(name: str, value: jax.Array, *, any_width: bool = False) -> None:
     if value.dtype not in FLOATS and not (any_width and jnp.issubdtype(value.dtype, jnp.floating)):
         raise TypeError(

@@ -10,9 +10,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import NamedSharding, PartitionSpec
 
 from jax_ops._src.core.signature import Shape
+
+LARGEST_EXPANSION_BYTES = 32 << 20
+"""Of a mask or a parameter that broadcasts along an axis where a kernel needs it whole."""
 
 
 @dataclass(frozen=True)
@@ -39,19 +41,34 @@ class Rows:
     def _together(self) -> tuple[int, ...]:
         return tuple(range(self._first, self._first + len(self.axes)))
 
+    def _expanded(self, array: jax.Array) -> Shape:
+        return tuple(self.shape[a] if a in self.axes else n for a, n in enumerate(array.shape))
+
+    def is_costly_to_gather(self, array: jax.Array) -> bool:
+        """A kernel would read a large copy of it, where plain JAX fuses the expansion."""
+        added = (math.prod(self._expanded(array)) - array.size) * array.dtype.itemsize
+        return isinstance(added, int) and added > LARGEST_EXPANSION_BYTES
+
     def gather(self, array: jax.Array) -> jax.Array:
         """For an array of the full rank. It is expanded along the row, if it broadcasts there."""
-        full = [self.shape[axis] if axis in self.axes else n for axis, n in enumerate(array.shape)]
-        array = jnp.moveaxis(jnp.broadcast_to(array, full), self.axes, self._together)
-        sharding = jax.typeof(array).sharding
-        if len(self.axes) > 1 and any(sharding.spec[axis] for axis in self._together):
-            spec = (
-                None if axis in self._together else own for axis, own in enumerate(sharding.spec)
+        if (full := self._expanded(array)) != array.shape:  # `broadcast_to` refuses `reduced`.
+            own = jax.typeof(array).sharding
+            array = jax.lax.broadcast_in_dim(
+                array, full, range(array.ndim), out_sharding=own if own.spec.reduced else None
             )
-            array = jax.reshard(array, NamedSharding(sharding.mesh, PartitionSpec(*spec)))
-        width = math.prod(self.shape[axis] for axis in self.axes)
-        before, after = array.shape[: self._first], array.shape[self._first + len(self.axes) :]
-        return jnp.moveaxis(array.reshape(*before, width, *after), self._first, -1)
+        array = jnp.moveaxis(array, self.axes, self._together)
+        sharding = jax.typeof(array).sharding
+        parts = sharding.spec.partitions
+        if len(self.axes) > 1 and any(parts[axis] for axis in self._together):
+            whole = [None if axis in self._together else own for axis, own in enumerate(parts)]
+            array = jax.reshard(array, sharding.update(spec=sharding.spec.update(partitions=whole)))
+        first, end = self._first, self._first + len(self.axes)
+        shape = (*array.shape[:first], math.prod(array.shape[first:end]), *array.shape[end:])
+        merged = None
+        if len(self.axes) > 1 and sharding.spec.reduced:  # JAX 0.10 cannot infer this sharding.
+            merged = sharding.spec.update(partitions=(*parts[:first], None, *parts[end:]))
+            merged = sharding.update(spec=merged)
+        return jnp.moveaxis(jax.lax.reshape(array, shape, out_sharding=merged), first, -1)
 
     def scatter(self, array: jax.Array) -> jax.Array:
         array = jnp.moveaxis(array, -1, self._first)

@@ -6,7 +6,7 @@ from typing import Any, cast
 from jax.core import ShapedArray
 from jax.interpreters import mlir
 
-from jax_ops._src.core import native, partitioning, sharding
+from jax_ops._src.core import automatic, native, partitioning, sharding
 from jax_ops._src.core.partitioning import Function, Kernel
 from jax_ops._src.core.signature import Axes
 
@@ -17,11 +17,13 @@ def lower(
     axes: Axes,
     plain: Function,
     kernel: Kernel | None,
+    identity: str,
 ) -> Any:
+    """`identity` says what the kernel does, in the same words in every process."""
     results = dict(zip(axes.results, ctx.avals_out, strict=True))
     function = plain
-    if kernel is not None and 0 not in axes.sizes.values() and _has_kernels(ctx):
-        ctx, function = _on_mesh(ctx, axes, results, plain, kernel)
+    if kernel is not None and 0 not in axes.sizes.values():
+        ctx, function = _on_mesh(ctx, axes, results, plain, kernel, identity)
 
     def flat(*operands: Any) -> list[Any]:
         computed = function(dict(zip(axes.operands, operands, strict=True)))
@@ -34,17 +36,15 @@ def operand_types(ctx: mlir.LoweringRuleContext) -> Sequence[ShapedArray]:
     return cast("Sequence[ShapedArray]", ctx.avals_in)
 
 
-def platforms_of(ctx: mlir.LoweringRuleContext) -> Sequence[str]:
-    return ctx.platforms or ctx.module_context.platforms
-
-
-def _has_kernels(ctx: mlir.LoweringRuleContext) -> bool:
-    if ctx.module_context.lowering_parameters.for_export:
-        return False
-    platforms = platforms_of(ctx)
-    if len(platforms) != 1 or not native.has_kernels(platforms[0]):
-        return False
-    return all(native.has_dtype(platforms[0], aval.dtype) for aval in operand_types(ctx))
+def platform_of(ctx: mlir.LoweringRuleContext, on_host: bool) -> str | None:
+    """The platform whose kernels can serve this call, if there is one."""
+    platform, *others = ctx.module_context.platforms
+    # A GPU's plug-in compiles what is offloaded to the host, and our CPU targets are not its own.
+    is_offloaded = on_host and platform != "cpu"
+    if others or is_offloaded or ctx.module_context.lowering_parameters.for_export:
+        return None
+    has_dtypes = all(native.has_dtype(platform, aval.dtype) for aval in operand_types(ctx))
+    return platform if native.has_kernels(platform) and has_dtypes else None
 
 
 def _on_mesh(
@@ -53,6 +53,7 @@ def _on_mesh(
     results: Mapping[str, ShapedArray],
     plain: Function,
     kernel: Kernel,
+    identity: str,
 ) -> tuple[mlir.LoweringRuleContext, Function]:
     context = ctx.module_context.axis_context
     mesh = sharding.mesh_of(operand_types(ctx))
@@ -61,8 +62,9 @@ def _on_mesh(
         if any(size > 1 and axis not in settled for axis, size in context.mesh.shape.items()):
             return ctx, plain  # XLA cannot call a partitioner inside a partly manual region.
     elif context.num_devices > 1 and (mesh.empty or mesh.auto_axes):
-        automatic = partitioning.under_automatic_mesh(kernel, axes, results, plain)
-        return partitioning.with_devices(ctx, mesh, context.num_devices), automatic
+        devices = context.num_devices
+        function = automatic.partitioned(kernel, axes, results, plain, devices, identity)
+        return automatic.with_devices(ctx, devices), function
     if mesh.explicit_axes:
         return ctx, partitioning.under_explicit_mesh(kernel, axes, results)
     return ctx, lambda operands: kernel(operands, results, {})

@@ -54,7 +54,9 @@ class Operation(Generic[Options]):
         primitive.def_abstract_eval(self._abstract_eval)
         self.use_rules(jvp=self._jvp, transpose=self.plain_transpose, batch=self._batch)
         pe.dce_rules[primitive] = self._drop_unused
-        mlir.register_lowering(primitive, self._lower)
+        mlir.register_lowering(primitive, functools.partial(self._lower, on_host=False))
+        # JAX also takes this rule for what `compute_on` sends from another platform to the host.
+        mlir.register_lowering(primitive, functools.partial(self._lower, on_host=True), "cpu")
 
     def use_rules(
         self, *, jvp: Rule | None = None, transpose: Rule | None = None, batch: Rule | None = None
@@ -68,17 +70,40 @@ class Operation(Generic[Options]):
             batching.fancy_primitive_batchers[self.primitive] = batch
 
     def __call__(self, operands: Arrays, results: Iterable[str], options: Options) -> Arrays:
-        results = tuple(results)
-        operands = self._prepare(operands, results, options)
+        return self._by_batch(self._bind, operands, tuple(results), options)
+
+    def plain(self, operands: Arrays, results: Iterable[str], options: Options) -> Arrays:
+        """The same call, with the same result types, in plain JAX."""
+        return self._by_batch(self._define, operands, tuple(results), options)
+
+    def _by_batch(
+        self,
+        call: Callable[[Arrays, Names, Options], Arrays],
+        operands: Arrays,
+        results: Names,
+        options: Options,
+    ) -> Arrays:
+        signature = self.signature(options)
+
+        def harmonized(group: Names, arrays: Arrays) -> Arrays:
+            arrays = {name: arrays[name] for name in signature.operands if name in arrays}
+            return call(sharding.harmonize(signature.axes(arrays, group), arrays), group, options)
+
+        values: Arrays = {}
+        for group in map(tuple, signature.by_batch(operands, results)):
+            needed = signature.reads(group) & operands.keys()
+            own = {name: operands[name] for name in signature.operands if name in needed}
+            function = functools.partial(harmonized, group)
+            values |= sharding.keeping_reduced(function, signature.axes(own, group), own)
+        return {name: values[name] for name in results}
+
+    def _bind(self, operands: Arrays, results: Names, options: Options) -> Arrays:
         values = self.primitive.bind(
             *operands.values(), operands=tuple(operands), results=results, options=options
         )
         return dict(zip(results, values, strict=True))
 
-    def plain(self, operands: Arrays, results: Iterable[str], options: Options) -> Arrays:
-        """The same call, with the same result types, in plain JAX."""
-        results = tuple(results)
-        operands = self._prepare(operands, results, options)
+    def _define(self, operands: Arrays, results: Names, options: Options) -> Arrays:
         avals = {name: jax.typeof(operand) for name, operand in operands.items()}
         types = self._result_types(avals, results, options)
 
@@ -88,12 +113,6 @@ class Operation(Generic[Options]):
 
         values = sharding.without_explicit_axes(compute, types)(operands)
         return {name: sharding.conform(values[name], aval) for name, aval in types.items()}
-
-    def _prepare(self, operands: Arrays, results: Names, options: Options) -> Arrays:
-        signature = self.signature(options)
-        needed = signature.reads(results) & operands.keys()
-        operands = {name: operands[name] for name in signature.operands if name in needed}
-        return sharding.harmonize(signature.axes(operands, results), operands)
 
     def _result_types(
         self, avals: Mapping[str, ShapedArray], results: Names, options: Options
@@ -203,13 +222,14 @@ class Operation(Generic[Options]):
         self,
         ctx: mlir.LoweringRuleContext,
         *values: Any,
+        on_host: bool,
         operands: Names,
         results: Names,
         options: Options,
     ) -> Any:
         types = dict(zip(operands, lowering.operand_types(ctx), strict=True))
         axes = self.signature(options).axes(types, results)
-        kernel, platform = self._kernel, lowering.platforms_of(ctx)[0]
+        kernel, platform = self._kernel, lowering.platform_of(ctx, on_host)
 
         def plain(arrays: Arrays) -> Arrays:
             return self.plain(arrays, results, options)
@@ -217,10 +237,12 @@ class Operation(Generic[Options]):
         def local(
             arrays: Arrays, wanted: Mapping[str, Shaped], split: sharding.Assignment
         ) -> Arrays:
-            assert kernel
-            return kernel(arrays, wanted, options, Shard(platform, split, axes.sizes))
+            assert kernel and platform
+            return kernel(arrays, wanted, options, Shard(split, axes.sizes, platform))
 
-        return lowering.lower(ctx, values, axes, plain, local if kernel else None)
+        identity = repr((self.name, operands, results, options))
+        chosen = local if kernel and platform else None
+        return lowering.lower(ctx, values, axes, plain, chosen, identity)
 
 
 def nonzero(names: Iterable[str], tangents: Iterable[Any]) -> Arrays:

@@ -1,4 +1,4 @@
-"""Runs a kernel on each device's shard, under an explicit or an automatic mesh."""
+"""What each device does with its shard of a call, and how an explicit mesh runs that."""
 
 import dataclasses
 import math
@@ -8,13 +8,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.experimental.custom_partitioning import custom_partitioning
-from jax.interpreters import mlir
-from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from jax_ops._src.core import layout, sharding
 from jax_ops._src.core.checks import accumulator
-from jax_ops._src.core.signature import Arrays, Axes, Labels, Shaped
+from jax_ops._src.core.signature import Arrays, Axes, Shaped
 
 Function = Callable[[Arrays], Arrays]
 Kernel = Callable[[Arrays, Mapping[str, Shaped], sharding.Assignment], Arrays]
@@ -22,10 +20,9 @@ Kernel = Callable[[Arrays, Mapping[str, Shaped], sharding.Assignment], Arrays]
 
 
 @dataclass(frozen=True)
-class Shard:
-    """Where a kernel runs: on what, and on which part of each axis."""
+class Part:
+    """One device's part of each axis."""
 
-    platform: str
     assignment: sharding.Assignment
     sizes: Mapping[str, int]
     """Of the whole axes."""
@@ -34,6 +31,13 @@ class Shard:
         """Of all the shards together, which is more than the axis has if they do not divide it."""
         shards = math.prod(map(jax.lax.axis_size, self.assignment.get(axis, ())))
         return -(-self.sizes[axis] // shards) * shards
+
+    def without_padding(self, label: str, array: jax.Array, axis: int) -> jax.Array:
+        """With zeros past the end of the whole axis, which the array has in place `axis`."""
+        if self.padded_size(label) == self.sizes[label]:
+            return array
+        left = self.sizes[label] - self.first(label, array.shape[axis])
+        return jnp.where(layout.places(array.shape, axis) < left, array, jnp.zeros_like(array))
 
     def sum(self, axis: str, part: jax.Array) -> jax.Array:
         mesh_axes = self.assignment.get(axis)
@@ -51,6 +55,13 @@ class Shard:
 
 
 @dataclass(frozen=True)
+class Shard(Part):
+    """Where a kernel runs: on which part of each axis, and on what."""
+
+    platform: str
+
+
+@dataclass(frozen=True)
 class Partition:
     operand_specs: dict[str, PartitionSpec]
     result_specs: dict[str, PartitionSpec]
@@ -61,7 +72,7 @@ def partition(
     kernel: Kernel,
     axes: Axes,
     results: Mapping[str, Shaped],
-    mesh: Mesh | AbstractMesh,
+    mesh: AbstractMesh,
     specs: Mapping[str, PartitionSpec],
 ) -> Partition:
     """From the specs that the operands have: those they should have, and each device's work."""
@@ -82,9 +93,7 @@ def partition(
     }
     shard = dataclasses.replace(axes, sizes=sizes)
     summed_over = {
-        name: tuple(axis for label in axes.reduced(name) for axis in assignment.get(label, ()))
-        if name not in axes.merged
-        else ()
+        name: () if name in axes.merged else sharding.axes_of(axes.reduced(name), assignment)
         for name in results
     }
 
@@ -97,9 +106,7 @@ def partition(
     def without_padding(name: str, operand: jax.Array) -> jax.Array:
         for axis, label in enumerate(axes.operands[name]):
             if label is not None and label in padded - unsharded:
-                places = layout.places(operand.shape, axis)
-                left = axes.sizes[label] - jax.lax.axis_index(assignment[label]) * sizes[label]
-                operand = jnp.where(places < left, operand, jnp.zeros_like(operand))
+                operand = Part(assignment, axes.sizes).without_padding(label, operand, axis)
         return operand
 
     def local(operands: Arrays) -> Arrays:
@@ -138,63 +145,3 @@ def under_explicit_mesh(kernel: Kernel, axes: Axes, results: Mapping[str, Any]) 
         return {name: jax.reshard(values[name], aval.sharding) for name, aval in results.items()}
 
     return function
-
-
-def under_automatic_mesh(
-    kernel: Kernel, axes: Axes, results: Mapping[str, Shaped], plain: Function
-) -> Function:
-    """XLA calls back with the shardings that it chose. `plain` only supplies the result types."""
-
-    def callback(mesh: Mesh, operands: tuple[dict[str, Any]], _: Any) -> tuple[Any, ...]:
-        specs = {name: operands[0][name].sharding.spec for name in axes.operands}
-        split = partition(kernel, axes, results, mesh, specs)
-        result_shardings, operand_shardings = (
-            {name: NamedSharding(mesh, spec) for name, spec in chosen.items()}
-            for chosen in (split.result_specs, split.operand_specs)
-        )
-
-        def local(shards: Arrays) -> Arrays:
-            # The caller's mesh is still set, but does not apply to one device's shards.
-            with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
-                return split.local(shards)
-
-        return mesh, local, result_shardings, (operand_shardings,)
-
-    function = custom_partitioning(plain)
-    function.def_partition(callback, sharding_rule=_sharding_rule(axes))
-    return function
-
-
-def with_devices(
-    ctx: mlir.LoweringRuleContext, mesh: AbstractMesh, count: int
-) -> mlir.LoweringRuleContext:
-    """`custom_partitioning` wants a mesh and devices, which a lowering rule is not given.
-
-    It only uses them to decode XLA's shardings, so any device will do. Without a mesh, one of the
-    device count's prime factors can express the same tilings.
-    """
-    if mesh.empty:
-        factors = _prime_factors(count)
-        mesh = AbstractMesh(factors, tuple(f"factor{i}" for i in range(len(factors))))
-    context = mlir.ShardingContext(count, (jax.devices()[0],) * count, mesh)
-    return ctx.replace(module_context=ctx.module_context.replace(axis_context=context))
-
-
-def _sharding_rule(axes: Axes) -> str:
-    """An axis that broadcasts or must be whole gets a factor of its own, so nothing flows by it."""
-
-    def side(arrays: Mapping[str, Labels], role: str) -> str:
-        return ", ".join(
-            " ".join(
-                f"{role}_{name}_{axis}" if label is None or label in axes.whole else label
-                for axis, label in enumerate(arrays[name])
-            )
-            for name in sorted(arrays)  # JAX flattens a dictionary in this order.
-        )
-
-    return f"{side(axes.operands, 'operand')} -> {side(axes.results, 'result')}"
-
-
-def _prime_factors(number: int) -> tuple[int, ...]:
-    factor = next((p for p in range(2, number + 1) if number % p == 0), None)
-    return () if factor is None else (factor, *_prime_factors(number // factor))

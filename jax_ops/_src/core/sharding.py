@@ -1,5 +1,6 @@
 """Which mesh axes shard which axes of a call, and the array types that follow."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -15,24 +16,26 @@ Assignment = dict[str, MeshAxes]
 """The mesh axes that shard each named axis."""
 
 
+def by_rank(axes: Axes) -> dict[str, int]:
+    """The operands and how many axes they have, from the most, which cost the most to move."""
+    ranks = {name: len(own) - own.count(None) for name, own in axes.operands.items()}
+    return dict(sorted(ranks.items(), key=lambda item: -item[1]))
+
+
 def assign(axes: Axes, specs: Mapping[str, PartitionSpec]) -> Assignment:
     """Settles the operands' specs into one assignment, which uses no mesh axis twice.
 
-    The operands with the most axes choose first, since they cost the most to move. Smaller ones
-    have no say over an axis that kernels need whole: a sharded weight must not shard the data.
+    The operands with the most axes choose first. Smaller ones have no say over an axis that kernels
+    need whole: a sharded weight must not shard the data.
     """
-
-    def rank(name: str) -> int:
-        return sum(label is not None for label in axes.operands[name])
-
     assignment: Assignment = {}
     taken: set[str] = set()
-    largest = max(map(rank, specs))
-    for name in sorted(specs, key=rank, reverse=True):
+    ranks = by_rank(axes)
+    for name, rank in ranks.items():
         for label, entry in zip(axes.operands[name], specs[name].partitions, strict=False):
             if label is None or label in assignment:
                 continue
-            if label in axes.whole and rank(name) < largest:
+            if label in axes.whole and rank < max(ranks.values()):
                 continue
             if free := tuple(axis for axis in _mesh_axes(entry) if axis not in taken):
                 assignment[label] = free
@@ -42,6 +45,10 @@ def assign(axes: Axes, specs: Mapping[str, PartitionSpec]) -> Assignment:
 
 def spec_of(labels: Labels, assignment: Assignment) -> PartitionSpec:
     return PartitionSpec(*(assignment.get(label) if label else None for label in labels))
+
+
+def axes_of(labels: Iterable[str], assignment: Assignment) -> MeshAxes:
+    return tuple(axis for label in labels for axis in assignment.get(label, ()))
 
 
 def mesh_of(avals: Iterable[ShapedArray]) -> AbstractMesh:
@@ -73,6 +80,66 @@ def harmonize(axes: Axes, operands: Arrays) -> Arrays:
         return _vary(operand, varying)
 
     return {name: agree(name, operand) for name, operand in operands.items()}
+
+
+def keeping_reduced(function: Callable[[Arrays], Arrays], axes: Axes, operands: Arrays) -> Arrays:
+    """Calls `function` so that the gradient of a `reduced` operand stays unreduced.
+
+    Such an operand's mesh axes usually shard the rows, and then each device can make the call by
+    itself, in a `shard_map`. Otherwise `harmonize` replicates it, and its gradient is all-reduced.
+    """
+    avals = {name: jax.typeof(operand) for name, operand in operands.items()}
+    mesh = mesh_of(avals.values())
+    reduced = frozenset().union(*(aval.sharding.spec.reduced for aval in avals.values()))
+    if not reduced or any(mesh.shape[axis] > 1 for axis in mesh.auto_axes):
+        return function(operands)
+    assignment = explicit_assignment(axes, avals)
+    rows = {
+        label: mesh_axes
+        for label, mesh_axes in assignment.items()
+        if axes.is_separable(label) and not reduced.isdisjoint(mesh_axes)
+    }
+    manual = axes_of(rows, rows)
+    if not manual:
+        return function(operands)
+    spread = {
+        name
+        for name, labels in axes.operands.items()
+        if avals[name].sharding.spec.reduced >= {*manual} and rows.keys().isdisjoint(labels)
+    }
+
+    def placed(name: str, operand: jax.Array) -> jax.Array:
+        """JAX takes no reduced operand into a partly manual region. So each device's copy becomes
+        a part of one more axis, and the gradient of that broadcast is an unreduced sum."""
+        spec = spec_of(axes.operands[name], assignment)
+        if name not in spread:
+            return jax.reshard(operand, NamedSharding(mesh, spec))
+        operand = jax.reshard(operand, NamedSharding(mesh, spec.update(reduced={*manual})))
+        shape = (math.prod(mesh.shape[axis] for axis in manual), *operand.shape)
+        parts = NamedSharding(mesh, PartitionSpec(manual, *spec))
+        return jax.lax.broadcast_in_dim(operand, shape, range(1, len(shape)), out_sharding=parts)
+
+    def local(shards: Arrays) -> Arrays:
+        found = function({n: shard[0] if n in spread else shard for n, shard in shards.items()})
+        return {n: jax.lax.psum(part, axes_of(axes.reduced(n), rows)) for n, part in found.items()}
+
+    in_specs = {
+        name: PartitionSpec(manual) if name in spread else spec_of(labels, rows)
+        for name, labels in axes.operands.items()
+    }
+    out_specs = {name: spec_of(labels, rows) for name, labels in axes.results.items()}
+    mapped = jax.shard_map(
+        local, mesh=mesh, in_specs=(in_specs,), out_specs=out_specs, axis_names={*manual}
+    )
+    return mapped({name: placed(name, operand) for name, operand in operands.items()})
+
+
+def without_reduced(array: jax.Array) -> jax.Array:
+    """For arithmetic that JAX refuses on a `reduced` array. Its gradient is then all-reduced."""
+    own = jax.typeof(array).sharding
+    if not own.spec.reduced:
+        return array
+    return jax.reshard(array, NamedSharding(own.mesh, PartitionSpec(*own.spec.partitions)))
 
 
 def conform(value: jax.Array, aval: ShapedArray) -> jax.Array:

@@ -50,6 +50,7 @@ class Axes:
     results: dict[str, Labels]
     whole: frozenset[str]
     mixed: frozenset[str]
+    indexed: frozenset[str]
     ignores_zeros: bool
     merged: frozenset[str]
 
@@ -61,6 +62,11 @@ class Axes:
         present = {label for labels in self.operands.values() for label in labels}
         return [label for label in self.sizes if label in present - {*self.results[result]}]
 
+    def is_separable(self, label: str) -> bool:
+        """Whether separate calls on the parts of this axis can simply be joined or summed."""
+        is_merged = any(label in self.reduced(name) for name in self.merged & self.results.keys())
+        return not is_merged and label not in self.whole | self.mixed | self.indexed
+
 
 @dataclass(frozen=True)
 class Signature:
@@ -71,6 +77,8 @@ class Signature:
     """Core axes that a kernel cannot take a shard of."""
     mixed: frozenset[str] = frozenset()
     """Axes that the results keep, but along which each element depends on the others."""
+    indexed: frozenset[str] = frozenset()
+    """Axes along which an element's place matters, as it does for leaving out a diagonal."""
     ignores_zeros: bool = False
     """Whether a part in which every operand is zero adds nothing to any sum, so that shards of
     uneven size can be padded rather than gathered."""
@@ -81,10 +89,25 @@ class Signature:
         every = frozenset(self.operands)
         return frozenset().union(*(self.results[name].reads or every for name in results))
 
+    def by_batch(self, operands: Mapping[str, Shaped], results: Iterable[str]) -> list[list[str]]:
+        """Groups the results by the leading shape of the operands that they read.
+
+        One call makes one group. A result must not take a batch axis from an operand that only
+        other results read, since that operand is dropped when they go unused.
+        """
+        groups: dict[Shape, list[str]] = {}
+        for result in results:
+            leading = (
+                operands[name].shape[: len(operands[name].shape) - len(self.operands[name])]
+                for name in self.reads([result]) & operands.keys()
+            )
+            groups.setdefault(jnp.broadcast_shapes(*leading), []).append(result)
+        return list(groups.values())
+
     def axes(self, operands: Mapping[str, Shaped], results: Iterable[str]) -> Axes:
         first = next(iter(operands))
         rank = len(operands[first].shape) - len(self.operands[first])
-        leading = tuple(f"lead{axis}" for axis in range(rank))
+        leading = leading_labels(rank)
         named = {
             name: list(zip(leading + self.operands[name], operand.shape, strict=True))
             for name, operand in operands.items()
@@ -107,9 +130,14 @@ class Signature:
             {name: result_labels(self.results[name]) for name in results},
             self.whole,
             self.mixed,
+            self.indexed,
             self.ignores_zeros,
             frozenset(name for name, result in self.results.items() if result.merged),
         )
+
+
+def leading_labels(rank: int) -> tuple[str, ...]:
+    return tuple(f"lead{axis}" for axis in range(rank))
 
 
 def sum_to(array: jax.Array, shape: Shape) -> jax.Array:

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_ops._src.core import native
+from jax_ops._src.core.numerics import nan_where
 from jax_ops._src.core.operation import Operation
 from jax_ops._src.core.partitioning import Shard
 from jax_ops._src.core.signature import Arrays, Result, Shaped, Signature
@@ -28,7 +29,13 @@ class NormalizeOptions(NamedTuple):
 def _signature(options: NormalizeOptions) -> Signature:
     operands = primitives.axes_of((*primitives.OPERANDS, *_PARAMETERS), options.product)
     result = Result(("m", "n"), options.product.product_dtype, merged=True)
-    return Signature(operands, {"normalized": result}, whole=frozenset("k"), mixed=frozenset("n"))
+    return Signature(
+        operands,
+        {"normalized": result},
+        whole=frozenset("k"),
+        mixed=frozenset("n"),
+        indexed=options.product.indexed,
+    )
 
 
 def _in_two_steps(operands: Arrays, options: NormalizeOptions, plain: bool) -> Arrays:
@@ -80,7 +87,7 @@ def _launch(
     found = launch.reduce(factors, names, None if twice else product.wide, product, shard)
     center, spread = (found[name][..., None] for name in names)
     if options.epsilon is None:  # An infinite logit spoils its whole row, as in `jax.nn.softmax`.
-        factor = jnp.where(jnp.isinf(spread), jnp.nan, 1 / spread)
+        factor = nan_where(jnp.isinf(spread), 1 / spread)
     else:
         factor = jax.lax.rsqrt(spread + options.epsilon)
 

@@ -27,7 +27,13 @@ def _signature(options: ProductOptions) -> Signature:
 
     results = {name: result(name, axes) for name, axes in axes_of(_RESULTS, options).items()}
     mixed = frozenset(options.reduced)  # In a gradient that keeps this axis.
-    return Signature(axes_of(OPERANDS, options), results, whole=frozenset("k"), mixed=mixed)
+    return Signature(
+        axes_of(OPERANDS, options),
+        results,
+        whole=frozenset("k"),
+        mixed=mixed,
+        indexed=options.indexed,
+    )
 
 
 forward = Operation("matmul_reduce", _signature, reference.forward, launch.forward)

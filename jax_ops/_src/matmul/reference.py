@@ -1,6 +1,7 @@
 """A reduced product and its derivatives in plain JAX: what the kernels are held to."""
 
 import functools
+import math
 import string
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ from jax_ops._src.core.signature import Arrays, Shape
 from jax_ops._src.core.unary import UNARY
 
 DIFFERENTIABLE = ("a", "b", "scale", "bias", "residual")
-_PER_ELEMENT = ("bias", "residual", "where", "product", "weight", "offset", "left_out")
+_PER_ELEMENT = ("bias", "residual", "where", "product", "weight", "offset", "left_out", "per_logit")
 
 Corner = Mapping[str, Any]
 """Where a part starts in the whole product, along "m" and "n"."""
@@ -44,6 +45,10 @@ class ProductOptions(NamedTuple):
     @property
     def reduced(self) -> str:
         return "n" if self.axis == -1 else "m"
+
+    @property
+    def indexed(self) -> frozenset[str]:
+        return frozenset("mn" if self.exclude_diagonal else "")
 
     def axes_of(self, name: str) -> str:
         """The core axes of an operand, a result, or the gradient of either."""
@@ -83,6 +88,8 @@ def contract(
         return array.squeeze([axis for axis, size in enumerate(array.shape[:-2]) if size == 1])
 
     x_core, y_core, out_core = core.replace("->", ",").split(",")
+    if x_core[0] == y_core[0] and x_core[0] not in out_core:
+        x, y = _with_summed_axes_as_rows(x, y, leading)
     spec = f"{letters(x.shape[:-2])}{x_core},{letters(y.shape[:-2])}{y_core}"
     einsum = functools.partial(
         jnp.einsum,
@@ -100,6 +107,16 @@ def contract(
     else:
         result = einsum(squeezed(x), squeezed(y))
     return result.reshape(*leading, *result.shape[-2:]).astype(dtype)
+
+
+def _with_summed_axes_as_rows(x: jax.Array, y: jax.Array, leading: Shape) -> tuple[jax.Array, ...]:
+    """For a product that sums over the rows of both. Given several axes to sum over, XLA would
+    first transpose a copy of each operand."""
+    first = len(leading)
+    while first and leading[first - 1] == 1 and x.shape[first - 1] == y.shape[first - 1]:
+        first -= 1
+    shape = (*(1,) * (len(leading) - first), math.prod(x.shape[first:-1]))
+    return tuple(a.reshape(*a.shape[:first], *shape, a.shape[-1]) for a in (x, y))
 
 
 def multiply(operands: Arrays, options: ProductOptions) -> jax.Array:

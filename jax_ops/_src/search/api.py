@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jax_ops._src.core import checks, twin
+from jax_ops._src.core import checks, sharding, twin
 from jax_ops._src.core.naming import named
+from jax_ops._src.core.numerics import nan_where, row_sum
 from jax_ops._src.core.signature import Arrays
 from jax_ops._src.matmul.arguments import prepare, require_indexable
 from jax_ops._src.matmul.reference import ProductOptions
@@ -185,8 +186,10 @@ def _directions(vectors: jax.Array) -> jax.Array:
     """Unit vectors. One that has no direction becomes NaN, and gets no gradient."""
     size = jax.lax.stop_gradient(jnp.abs(vectors).max(-1, keepdims=True, initial=0))
     has_one = (size > 0) & jnp.isfinite(vectors).all(-1, keepdims=True)
-    scaled = jnp.where(has_one, vectors, 1) / jnp.where(has_one, size, 1)
-    return jnp.where(has_one, scaled / jnp.linalg.norm(scaled, axis=-1, keepdims=True), jnp.nan)
+    # A product with a reciprocal that cannot underflow: XLA would merge a division with the next.
+    tiny = jnp.finfo(vectors.dtype).tiny
+    scaled = jnp.where(has_one, vectors * (1 / size.clip(tiny, 0.5 / tiny)), 1)
+    return nan_where(~has_one, scaled / jnp.sqrt(row_sum(jnp.square(scaled)))[..., None])
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3), inline=True)
@@ -199,7 +202,7 @@ def _nearest(
         if name == "where":
             array = jnp.atleast_1d(array)[..., None, :]
         elif metric == "cosine":  # 1 - cos is half the squared distance between the directions.
-            array = _directions(array.astype(product.wide))
+            array = _directions(sharding.without_reduced(array).astype(product.wide))
         else:
             array = array.astype(product.product_dtype)
         return jnp.expand_dims(array, tuple(range(rank - array.ndim)))

@@ -23,6 +23,7 @@ def _signature(options: TopOptions) -> Signature:
         primitives.axes_of(primitives.OPERANDS, options.product),
         {name: Result(("m", "t"), dtype, merged=True) for name, dtype in dtypes.items()},
         whole=frozenset("kt"),
+        indexed=options.product.indexed,
         sizes={"t": options.k},
     )
 
