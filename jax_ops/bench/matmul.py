@@ -107,7 +107,9 @@ def _stored(sizes: Sizes) -> Iterator[Case]:
         return stored.max(1), stored.astype(a.dtype)
 
     def layer_norm(a: Array, b: Array) -> Array:
-        return jax_ops.reference.layer_norm(product(a, b), dtype=a.dtype)
+        h = product(a, b)
+        h = h - h.mean(-1, keepdims=True)
+        return (h * jax.lax.rsqrt(jnp.mean(h * h, -1, keepdims=True) + 1e-6)).astype(a.dtype)
 
     yield product_case(
         "max with return_product",

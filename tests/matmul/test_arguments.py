@@ -77,3 +77,36 @@ def test_the_first_kept_entry_takes_the_gradient_where_all_equal_the_identity(mo
     mesh = jax.sharding.Mesh(jax.devices()[:2], "x")
     for b in (zeros, jax.device_put(zeros, jax.NamedSharding(mesh, jax.P(None, "x")))):
         assert jax.jit(jax.grad(total))(bias, b).tolist() == expected
+
+
+@pytest.mark.parametrize("axis", [-1, -2])
+@pytest.mark.parametrize("shape", [(3, 1), (1, 3), ()])
+@pytest.mark.parametrize("exclude_diagonal", [False, True])
+def test_the_first_kept_index_under_a_mask_that_broadcasts(axis, shape, exclude_diagonal):
+    where = np.array([False, True, True]).reshape(shape) if shape else np.array(True)
+    kept = np.broadcast_to(where, (3, 3)) & ~(np.eye(3, dtype=bool) & exclude_diagonal)
+    found = jax_ops.matmul_reduce(
+        np.ones((3, 1), np.float32),
+        np.full((1, 3), -np.inf, np.float32),
+        "argmax",
+        axis=axis,
+        where=where,
+        exclude_diagonal=exclude_diagonal,
+    )
+    assert found.tolist() == kept.argmax(axis).tolist()
+
+
+@pytest.mark.parametrize("types", [("int8", "int8"), ("int8", "int4")], ids="-".join)
+def test_integer_sums_are_exact_up_to_a_stated_depth(types):
+    least = [jax.numpy.iinfo(t).min for t in types]
+    depth = (2**31 - 1) // (least[0] * least[1])
+
+    def largest(depth):
+        a, b = (
+            np.full((1, depth), n, jax.numpy.dtype(t)) for n, t in zip(least, types, strict=True)
+        )
+        return jax_ops.matmul_reduce(a, b, "max", transpose_b=True)
+
+    assert largest(depth).tolist() == [depth * least[0] * least[1]]
+    with pytest.raises(ValueError, match=f"K is {depth + 1}.*at most {depth}"):
+        largest(depth + 1)

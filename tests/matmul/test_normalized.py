@@ -115,3 +115,12 @@ def test_sharded_columns(name, n):
         compiled = compile_with(["matmul_reduce"], function, a, b)
     assert n == 9 or "f64[1,6,5]" in compiled.as_text()
     assert_same(compiled(a, b), getattr(jax_ops.reference, name)(a, b))
+
+
+@pytest.mark.parametrize("module", [jax_ops, jax_ops.reference], ids=["kernel", "reference"])
+@pytest.mark.parametrize("width", [777, 20_001])
+def test_constant_rows_normalize_to_zero(module, width):
+    """The products are exact, since XLA may fuse their rounding away."""
+    a, b = np.array([[1], [4], [-(2**17)]], F32), np.full((1, width), 8004.3, F32)
+    assert not module.matmul_layer_norm(a, b).any()
+    assert module.matmul_reduce(a, b, "var").max() < 1e-9

@@ -321,3 +321,12 @@ def test_any_shapes_dtypes_and_options(data):
         "dtype": draw(floats),
     }
     check(Call(draw(st.booleans()), arrays, options))
+
+
+@pytest.mark.parametrize("module", [jax_ops, jax_ops.reference], ids=["kernel", "reference"])
+def test_one_huge_channel_costs_the_others_no_accuracy(module):
+    x = np.random.default_rng(0).standard_normal((4, 4096), np.float32)
+    x[:, 0] = 1e4
+    centered = wide(x) - wide(x).mean(1, keepdims=True)
+    exact = centered / np.sqrt(centered.var(1, keepdims=True) + 1e-6)
+    assert_near(module.layer_norm(x)[:, 1:], exact[:, 1:], 1e-5, axis=1)

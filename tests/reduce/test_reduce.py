@@ -11,6 +11,7 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import jax_ops
+from jax_ops._src.core import layout
 from tests.contract.operations import gradient
 from tests.contract.test_sharding import AUTO, EXPLICIT, every_mesh, make_mesh, place
 from tests.matmul.judge import OPS, exact_reduction
@@ -364,3 +365,24 @@ def test_the_first_kept_entry_takes_the_gradient_where_all_equal_the_identity(mo
         mesh = jax.sharding.Mesh(jax.devices()[:2], "x")
         sharded = jax.device_put((x, where), jax.NamedSharding(mesh, jax.P(None, None, "x")))
         np.testing.assert_array_equal(gradient(*sharded).reshape(3, 8), expected)
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis"),
+    [((4, 5000), 1), ((40, 17), 1), ((5000, 4), 0), ((300_000,), 0), ((50, 3, 2), (0, 2))],
+    ids=str,
+)
+@pytest.mark.parametrize("is_masked", [False, True])
+def test_a_variance_about_a_mean_of_100000(shape, axis, is_masked):
+    rng = np.random.default_rng(0)
+    x, where = normal(rng, shape, F32, 1e5), rng.random(shape) < (0.8 if is_masked else 1)
+    for module in (jax_ops, jax_ops.reference):
+        found = module.reduce(x, "var", axis, where=where if is_masked else None)
+        np.testing.assert_allclose(found, wide(x).var(axis, where=where), rtol=1e-5)
+
+
+@pytest.mark.parametrize("mask", [(5, 1, 1), (1, 3, 70), (5, 1, 70)], ids=str)
+def test_a_mask_that_is_not_expanded_along_the_reduced_axes(monkeypatch, mask):
+    monkeypatch.setattr(layout, "LARGEST_EXPANSION_BYTES", 0)
+    rng = np.random.default_rng(0)
+    check(normal(rng, (5, 3, 70)), None, where=rng.random(mask) < 0.7)

@@ -34,7 +34,8 @@ def matmul_reduce(
     `E` is `(..., M, N)`, and neither the value nor the gradient holds it.
 
     Args:
-      a: `(..., M, K)`, of floats, int8 or int4. Integers are summed exactly in int32.
+      a: `(..., M, K)`, of floats, int8 or int4. Integers are summed exactly in int32, so K is at
+        most 131071 for int8, and 16 times that for each operand that is int4.
       b: `(..., K, N)`, likewise. Batch axes broadcast as in `jnp.matmul`.
       op: a name that `reduce` takes, or a tuple of them, from one pass.
       axis: -1 to reduce each row of `E`, or -2 for each column.

@@ -94,6 +94,8 @@ def prepare(
     shape = _product_shape(operands, options)
     _check_epilogue(operands, shape)
     require_indexable(shape)
+    if dtype == np.int8:
+        _require_exact_sums(operands, options.size_of("k", operands))
     return Call(operands, options, factors, shape)
 
 
@@ -167,6 +169,16 @@ def _check_epilogue(operands: Arrays, shape: Shape) -> None:
         elif name not in ("a", "b"):
             checks.require_floats(name, array, any_width=True)
             checks.require_broadcast(name, array, shape, "the product")
+
+
+def _require_exact_sums(operands: Arrays, depth: Any) -> None:
+    a, b = (operands[name].dtype for name in "ab")
+    deepest = (2**31 - 1) // (jnp.iinfo(a).min * jnp.iinfo(b).min)
+    if isinstance(depth, int) and depth > deepest:
+        raise ValueError(
+            f"K is {depth}, and a sum of that many products of {a} and {b} could overflow int32; "
+            f"pass a K of at most {deepest}, or floats, such as a.astype(jnp.bfloat16)"
+        )
 
 
 def require_indexable(shape: Shape) -> None:

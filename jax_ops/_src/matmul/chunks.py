@@ -132,5 +132,18 @@ def over_cuts(
     totals, factors = jax.lax.optimization_barrier((totals, factors))
     later = whole._replace(operands=whole.operands | factors)
     return jax.lax.fori_loop(
-        jnp.int32(0), jnp.int32(count), lambda i, sums: add(later, sums, i * length, length), totals
+        jnp.int32(0), _trips(count), lambda i, sums: add(later, sums, i * length, length), totals
+    )
+
+
+def _trips(count: int) -> jax.Array:
+    """The loop's count, which on the CPU is hidden from XLA if it is 1.
+
+    XLA would replace such a loop by its body. The barrier above keeps that from running beside the
+    first chunk on a GPU, but the CPU's back end drops barriers, and would hold both chunks at once.
+    """
+    if count > 1:
+        return jnp.int32(count)
+    return jax.lax.platform_dependent(
+        jnp.int32(count), cpu=jax.lax.optimization_barrier, default=lambda trips: trips
     )

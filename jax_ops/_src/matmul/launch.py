@@ -65,13 +65,16 @@ def _first_kept(operands: Arrays, options: ProductOptions, corner: Corner) -> ja
     """From the mask as it is, without spreading it over the product."""
     rank, start = operands["a"].ndim, corner[options.reduced]
     mask = jnp.moveaxis(operands.get("where", jnp.ones((1,) * rank, bool)), options.axis, -1)
-    mask = jnp.broadcast_to(mask, (*mask.shape[:-1], options.size_of(options.reduced, operands)))
+    size = options.size_of(options.reduced, operands)
     first = reductions.first_kept(mask, -1)
     if options.exclude_diagonal:
-        others = mask & (places(mask.shape, -1) != first[..., None])
+        if mask.shape[-1] < size:  # It keeps whole rows, or leaves them out.
+            second = jnp.where(mask[..., 0], 1, first)
+        else:
+            second = reductions.first_kept(mask & (places(mask.shape, -1) != first[..., None]), -1)
         rows = (1,) * (rank - 2) + (options.size_of(options.kept, operands),)
         diagonal = places(rows, -1, corner[options.kept] - start)
-        first = jnp.where(first == diagonal, reductions.first_kept(others, -1), first)
+        first = jnp.where(first == diagonal, second, first)
     return jnp.where(first == reductions.NO_INDEX, first, first + start)
 
 

@@ -29,7 +29,8 @@ def rms_norm(
       x: float16, bfloat16, float32 or float64, of any rank from 1.
       weight: floats of any type, with the shape of the normalized axes, or of `x`'s rank and
         broadcasting against it (one weight per example). One that broadcasts along a normalized
-        axis is first expanded along it. Without one, nothing is scaled.
+        axis is first expanded along it, unless that takes over 32 MiB: then plain JAX runs.
+        Without one, nothing is scaled.
       bias: like `weight`.
       epsilon: added under the square root; a number known while tracing.
       axis: the axis to normalize, or a tuple of them. Neighbouring axes are read where they lie;

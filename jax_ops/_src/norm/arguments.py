@@ -122,9 +122,11 @@ def _norm(
             array = array.astype(options.wide)
         if array.ndim < x.ndim:
             array = jnp.expand_dims(array, [axis for axis in range(x.ndim) if axis not in axes])
-        return rows.gather(array)
+        return array
 
     operands = {name: canonical(array) for name, array in arrays.items()}
+    plain |= any(map(rows.is_costly_to_gather, operands.values()))
+    operands = {name: rows.gather(array) for name, array in operands.items()}
     operands = quantize.without_derivative(operands) if is_quantized else operands
     if key is not None:
         operands["seed"] = dropout.seeds(key, operands["x"])

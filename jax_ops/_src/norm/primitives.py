@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Collection, Mapping
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -10,12 +11,13 @@ from jax_ops._src.core import derivatives
 from jax_ops._src.core.backward import BackwardOptions, Gradient
 from jax_ops._src.core.operation import Operation
 from jax_ops._src.core.partitioning import Shard
-from jax_ops._src.core.signature import Arrays, Result, Shaped, Signature
+from jax_ops._src.core.signature import Arrays, Result, Shaped, Signature, sum_to
 from jax_ops._src.norm import reference
 from jax_ops._src.norm.launch import PARAMETERS, STATISTICS, launch
 from jax_ops._src.norm.reference import ADDENDS, NormOptions
 
 _ROW = ("width",)
+_OF_ROWS = ("total", "mean", "inv_std", "seed")
 
 
 def _forward_signature(options: NormOptions) -> Signature:
@@ -57,8 +59,30 @@ def _forward(
 def _backward(
     operands: Arrays, results: Mapping[str, Shaped], options: BackwardOptions, shard: Shard
 ) -> Arrays:
-    plain = functools.partial(reference.backward, operands, results, options)
-    return launch("norm_backward", operands, results, options.forward, shard.platform, plain)
+    def run(arrays: Arrays, wanted: Mapping[str, Shaped]) -> Arrays:
+        plain = functools.partial(reference.backward, arrays, wanted, options)
+        return launch("norm_backward", arrays, wanted, options.forward, shard.platform, plain)
+
+    # The kernels write a row of x's gradient for each row of the cotangent. Where a batch shares x
+    # that would be a copy for each member, so the members are summed first.
+    rank = operands["inv_std"].ndim
+    every = jnp.broadcast_shapes(*(array.shape[:rank] for array in operands.values()))
+    shared = {
+        name: like
+        for name, like in results.items()
+        if name in ("d_x", "d_residual") and like.shape[:rank] != every
+    }
+    rows = jnp.broadcast_shapes(*(operands[n].shape[:rank] for n in _OF_ROWS if n in operands))
+    if shared and all(like.shape[:rank] == rows for like in shared.values()):
+        others = {name: like for name, like in results.items() if name not in shared}
+        summed = reference.summed_cotangents(operands, rows, options.forward)
+        return run(summed, shared) | (run(operands, others) if others else {})
+
+    # Members whose rows differ, by a residual for example, have their gradients summed afterwards.
+    wide = options.forward.wide
+    each = {n: jax.ShapeDtypeStruct((*every, like.shape[-1]), wide) for n, like in shared.items()}
+    found = run(operands, {**results, **each})
+    return {n: sum_to(found[n], like.shape).astype(like.dtype) for n, like in results.items()}
 
 
 forward = Operation("norm", _forward_signature, reference.forward, _forward)
@@ -81,24 +105,15 @@ def _pullback(
         saved = {name: array for name, array in saved.items() if name != "weight"}
         wanted = {name: like for name, like in wanted.items() if name in ADDENDS}
 
-    every = jnp.broadcast_shapes(
-        *(a.shape[: saved["inv_std"].ndim] for a in (saved | cotangents).values())
-    )
-
     def gradient(name: str) -> Gradient:
         *leading, _ = wanted[name].shape
-        if name in PARAMETERS:
-            shared = (axis - len(leading) - 1 for axis, size in enumerate(leading) if size == 1)
-            return Gradient(f"d_{name}", wanted[name].dtype, (*shared,))
-        # Where a batch shares the array, its members' gradients are rounded only after their sum.
-        return Gradient(
-            f"d_{name}", wanted[name].dtype if (*leading,) == every else options.wide, ()
-        )
+        shared = (axis - len(leading) - 1 for axis, size in enumerate(leading) if size == 1)
+        return Gradient(f"d_{name}", wanted[name].dtype, (*shared,))
 
-    # Without dropout x and residual have one gradient, written twice only in two dtypes.
+    # Without dropout x and residual have one gradient, written twice only if their types differ.
     source = {name: name for name in wanted}
     are_alike = {"x", "residual"} <= wanted.keys() and "seed" not in saved
-    if are_alike and gradient("x").dtype == gradient("residual").dtype:
+    if are_alike and gradient("x")[1:] == gradient("residual")[1:]:
         source["residual"] = "x"
     gradients = tuple(map(gradient, dict.fromkeys(source.values())))
     if not gradients:

@@ -6,9 +6,12 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jax_ops._src.core import reductions
 from jax_ops._src.core.backward import BackwardOptions
 from jax_ops._src.core.checks import DType, accumulator
-from jax_ops._src.core.signature import Arrays
+from jax_ops._src.core.layout import as_in_memory, with_row_last
+from jax_ops._src.core.numerics import row_mean
+from jax_ops._src.core.signature import Arrays, Shape, sum_to
 from jax_ops._src.norm import dropout, quantize
 
 
@@ -38,10 +41,12 @@ def forward(operands: Arrays, _: Collection[str], options: NormOptions) -> Array
     if "residual" in operands and options.total_dtype != options.wide:
         total = jax.lax.optimization_barrier(total)  # Or XLA may skip the rounding.
     centered = total.astype(options.wide)
-    mean = centered.mean(-1)
     if options.center:
-        centered -= mean[..., None]
-    inv_std = jax.lax.rsqrt(jnp.square(centered).mean(-1) + options.epsilon)
+        anchor, offset, centered = reductions.centered(centered, -1, None)
+        mean = anchor + offset
+    else:
+        mean = row_mean(centered)
+    inv_std = jax.lax.rsqrt(row_mean(jnp.square(centered)) + options.epsilon)
     y = _scaled(centered * inv_std[..., None], wide, options)
     if "bias" in wide:
         y += wide["bias"]
@@ -59,10 +64,10 @@ def pushforward(
     results, terms = {}, {}
     if any(name in d for name in ADDENDS):
         results["total"] = change = _total(d, saved, options)
-        results["mean"] = change.mean(-1)
+        results["mean"] = row_mean(change)
         if options.center:
             change -= results["mean"][..., None]
-        along = (normalized * change).mean(-1)
+        along = row_mean(normalized * change)
         results["inv_std"] = -jnp.square(inv_std) * along
         change = (change - normalized * along[..., None]) * inv_std[..., None]
         terms["x"] = _scaled(change, saved, options)
@@ -80,11 +85,11 @@ def backward(operands: Arrays, _: Collection[str], options: BackwardOptions) -> 
     scaled = _scaled(d_y, wide, options.forward)
     width = jnp.asarray(normalized.shape[-1], normalized.dtype)
 
-    d_x = (scaled - normalized * (scaled * normalized).mean(-1, keepdims=True)) * inv_std
+    d_x = (scaled - normalized * row_mean(scaled * normalized)[..., None]) * inv_std
     if "d_inv_std" in wide:
         d_x -= normalized * (wide["d_inv_std"][..., None] * jnp.square(inv_std) / width)
     if options.forward.center:
-        d_x -= d_x.mean(-1, keepdims=True)
+        d_x -= row_mean(d_x)[..., None]
     if "d_mean" in wide:
         d_x += wide["d_mean"][..., None] / width
     if "d_total" in wide:
@@ -97,6 +102,33 @@ def backward(operands: Arrays, _: Collection[str], options: BackwardOptions) -> 
         return jnp.broadcast_to(others.get(name, d_x), d_x.shape).sum(summed, keepdims=True)
 
     return {name: gradient(name, summed) for name, _dtype, summed in options.gradients}
+
+
+def summed_cotangents(operands: Arrays, rows: Shape, options: NormOptions) -> Arrays:
+    """The backward pass's operands for the sum of x's gradient over a batch that shares its `rows`.
+
+    That gradient is linear in the cotangents, once y's has been multiplied by the weight.
+    """
+    wide = _widened(operands, options)
+    leading = jnp.broadcast_shapes(*(array.shape[: len(rows)] for array in operands.values()))
+    first = len(rows) - options.trailing
+
+    def summed(name: str) -> jax.Array:
+        if wide[name].ndim == len(rows):
+            return sum_to(jnp.broadcast_to(wide[name], leading), rows)
+        # In the order of memory, or XLA would transpose each member's cotangent first.
+        stored = {n: as_in_memory(wide[n], options.trailing) for n in {name, "weight"} & {*wide}}
+        terms = _scaled(stored[name], stored, options) if name == "d_y" else stored[name]
+        before, after = (
+            (*shape[:first], wide[name].shape[-1], *shape[first:]) for shape in (leading, rows)
+        )
+        return with_row_last(sum_to(jnp.broadcast_to(terms, before), after), options.trailing)
+
+    return {
+        name: summed(name) if name.startswith("d_") else array
+        for name, array in operands.items()
+        if name != "weight"
+    }
 
 
 def _widened(arrays: Arrays, options: NormOptions) -> Arrays:

@@ -155,5 +155,8 @@ def _softmax(
     x = arrays["x"]
     rows = layout.Rows(x.shape, axes)
     options = softmaxes.SoftmaxOptions(is_log, rows.trailing, x.dtype)
-    operands = {name: rows.gather(array) for name, array in _with_rank_of_x(arrays).items()}
+    arrays = _with_rank_of_x(arrays)
+    if not rows.trailing and any(map(rows.is_costly_to_gather, arrays.values())):
+        function = softmaxes.forward.plain
+    operands = {name: rows.gather(array) for name, array in arrays.items()}
     return rows.scatter(function(operands, ["y"], options)["y"])

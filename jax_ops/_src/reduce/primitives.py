@@ -38,6 +38,18 @@ def _longest_run(shape: Sequence[int], axes: Sequence[int]) -> range:
     return range(best[0], best[-1] + 1)
 
 
+def _kernel_axes(stored: Arrays, shape: Sequence[int], axes: Sequence[int]) -> range:
+    """A mask must vary along all of the kernel's axes or none. Rather than expand one into a large
+    copy, the kernel takes only the last of them, if they are long enough to leave few parts."""
+    run = _longest_run(shape, axes)
+    if "where" not in stored or math.prod(shape) <= layout.LARGEST_EXPANSION_BYTES:
+        return run
+    varies = {axis: stored["where"].shape[axis] != 1 for axis in run if shape[axis] != 1}
+    unlike = [axis for axis in varies if varies[axis] != varies[max(varies)]]
+    alike = range(max(unlike, default=run.start - 1) + 1, run.stop)
+    return alike if math.prod(shape[alike.start : alike.stop]) >= 64 else run
+
+
 def _flat_index(
     places: Sequence[Any], sizes: Sequence[int], options: ReduceOptions, shard: Shard
 ) -> Any:
@@ -65,7 +77,7 @@ def _forward(
     stored = {n: jnp.moveaxis(array, options.axes, options.places) for n, array in operands.items()}
     shape = jnp.broadcast_shapes(*(array.shape for array in stored.values()))
     axes = [len(shape) + place for place in options.places]
-    run = _longest_run(shape, axes)
+    run = _kernel_axes(stored, shape, axes)
     reduction = Reduction(stored, run, shard.platform)
     is_alone = {*axes} <= {*run} and shard.assignment.keys().isdisjoint(options.labels)
     fields = reductions.fields_of(results)
@@ -97,16 +109,14 @@ def _forward(
 def _mean(values: jax.Array, operands: Arrays, options: ReduceOptions, shard: Shard) -> jax.Array:
     """Over the kept entries of all the shards."""
     # Given a constant count, XLA on a GPU fuses this sum into the pass that uses it.
-    kept: Any = True
     count: Any = math.prod(shard.sizes[label] for label in options.labels)
     if "where" in operands:
-        kept, count = operands["where"], jnp.expand_dims(operands["count"], options.axes)
+        values = jnp.where(operands["where"], values, 0)
+        count = jnp.maximum(jnp.expand_dims(operands["count"], options.axes), 1)
     for axis, label in zip(options.axes, options.labels, strict=True):
-        if shard.padded_size(label) > shard.sizes[label]:
-            left = shard.sizes[label] - shard.first(label, values.shape[axis])
-            kept = kept & (layout.places(values.shape, axis) < left)
+        values = shard.without_padding(label, values, axis)
     # Scaled first, since the sum of huge values could overflow.
-    mean = jnp.where(kept, values * (1 / count), 0).sum(options.axes, keepdims=True)
+    mean = (values * (1 / count)).sum(options.axes, keepdims=True)
     for label in options.labels:
         mean = shard.sum(label, mean)
     return mean

@@ -9,6 +9,7 @@ import numpy as np
 
 from jax_ops._src.core import derivatives, layout, native, reductions, rows
 from jax_ops._src.core.checks import DType, accumulator
+from jax_ops._src.core.numerics import nan_where, row_sum
 from jax_ops._src.core.operation import Operation
 from jax_ops._src.core.partitioning import Shard
 from jax_ops._src.core.signature import Arrays, Result, Shaped, Signature
@@ -37,7 +38,7 @@ def _normalized(
     operands: Arrays, level: jax.Array, total: jax.Array, options: SoftmaxOptions
 ) -> Arrays:
     # An infinite element spoils its whole row, and by a product, so the row's gradient too.
-    total = total * jnp.where(jnp.isinf(total), jnp.nan, 1)
+    total = total * nan_where(jnp.isinf(total), jnp.ones_like(total))
     shifted, sums = _logits(operands) - level[..., None], _masked(total[..., None], operands, 1)
     y = shifted - jnp.log(sums) if options.is_log else jnp.exp(shifted) / sums
     y = _masked(y, operands, -jnp.inf if options.is_log else 0)
@@ -49,7 +50,7 @@ def _normalized(
 def _plain(operands: Arrays, _: Iterable[str], options: SoftmaxOptions) -> Arrays:
     logits = _logits(operands)
     level = jax.lax.stop_gradient(reductions.reduce(logits, "level", -1, None))
-    return _normalized(operands, level, jnp.exp(logits - level[..., None]).sum(-1), options)
+    return _normalized(operands, level, row_sum(jnp.exp(logits - level[..., None])), options)
 
 
 def _probabilities(saved: Arrays, options: SoftmaxOptions) -> jax.Array:
@@ -64,7 +65,7 @@ def _plain_backward(operands: Arrays, _: Iterable[str], options: SoftmaxOptions)
     softmax = _probabilities(operands, options)
     d_y = _masked(operands["d_y"].astype(softmax.dtype), operands, 0)
     d_y = d_y if options.is_log else d_y * softmax
-    return {"d_x": _masked(d_y - softmax * d_y.sum(-1, keepdims=True), operands, 0)}
+    return {"d_x": _masked(d_y - softmax * row_sum(d_y)[..., None], operands, 0)}
 
 
 def _call(
@@ -150,15 +151,21 @@ def _saves(_: Arrays, __: Any, options: SoftmaxOptions, ___: Any) -> tuple[str, 
 def _pushforward(saved: Arrays, tangents: Arrays, _: Any, options: SoftmaxOptions) -> Arrays:
     softmax = _probabilities(_as_operands(saved), options)
     d_x = _masked(tangents["x"].astype(softmax.dtype), saved, 0)
-    mean = (softmax * d_x).sum(-1)
+    mean = row_sum(softmax * d_x)
     change = d_x - mean[..., None]
     d_y = _masked(change if options.is_log else softmax * change, saved, 0)
     return {"y": d_y, "level": jnp.zeros_like(mean), "log_sum": mean}
 
 
-def _pullback(saved: Arrays, cotangents: Arrays, _: Any, options: SoftmaxOptions) -> Arrays:
+def _pullback(
+    saved: Arrays, cotangents: Arrays, wanted: Mapping[str, Shaped], options: SoftmaxOptions
+) -> Arrays:
     operands, terms = _as_operands(saved), []
-    if "y" in cotangents:
+    if "y" in cotangents and cotangents["y"].shape != wanted["x"].shape:
+        # A batch of masks shares x. XLA can sum its gradient without a copy for each.
+        wide = options._replace(dtype=accumulator(options.dtype))
+        terms.append(backward.plain(operands | {"d_y": cotangents["y"]}, ["d_x"], wide)["d_x"])
+    elif "y" in cotangents:
         terms.append(backward(operands | {"d_y": cotangents["y"]}, ["d_x"], options)["d_x"])
     if "log_sum" in cotangents:  # Only in higher derivatives.
         terms.append(
