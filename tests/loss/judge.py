@@ -1,9 +1,13 @@
 """The loss and its gradients in NumPy's float64, and a check of one call against them."""
 
+import contextlib
+from unittest import mock
+
 import jax
 import numpy as np
 
 import jax_ops
+from jax_ops._src.loss import arguments, launch, primitives
 from tests.support import F32, F64, TOLERANCE, assert_near, normal, run_with, wide
 
 
@@ -12,6 +16,19 @@ def problem(tokens, classes, width, dtype=F32, seed=0):
     x = normal(rng, (*np.atleast_1d(tokens), width), dtype)
     weight = (2 * normal(rng, (width, classes), F64) / width**0.5).astype(dtype)
     return x, weight, rng.integers(0, classes, x.shape[:-1], np.int32)
+
+
+@contextlib.contextmanager
+def saving(*, factored):
+    """Decides what a differentiated total saves, in place of the sizes."""
+    arguments.cross_entropy.clear_cache()  # JAX caches the derivative with the trace.
+    with (
+        mock.patch.object(primitives, "_logits_are_smaller", return_value=factored),
+        mock.patch.object(launch, "_from_factored", wraps=launch._from_factored) as backward,
+    ):
+        yield
+    arguments.cross_entropy.clear_cache()
+    assert backward.called == factored
 
 
 def exact(x, weight, labels, cotangent=1.0, *, reduction, bias=None, token_weights=1.0, **options):
@@ -58,8 +75,9 @@ def exact(x, weight, labels, cotangent=1.0, *, reduction, bias=None, token_weigh
     return weights * losses if reduction == "none" else (weights * losses).sum(), stats, gradients
 
 
-def check(x, weight, labels, *, cotangent=None, tolerance=None, **options):
-    """`weight` is given as (D, V), and is transposed here if the options say so."""
+def check(x, weight, labels, *, cotangent=None, tolerance=None, factored=False, **options):
+    """`weight` is given as (D, V), and is transposed here if the options say so. `factored` decides
+    what a total saves, in place of the sizes."""
     options = {"reduction": "mean", "precision": "highest"} | options
     if cotangent is None:
         shape = labels.shape if options["reduction"] == "none" else ()
@@ -77,7 +95,10 @@ def check(x, weight, labels, *, cotangent=None, tolerance=None, **options):
         found, pullback, stats = jax.vjp(lambda a: value(a, labels), arrays, has_aux=True)
         return value(arrays, labels), (found, stats), pullback(cotangent.astype(found.dtype))[0]
 
-    *values, found = run_with(["matmul_reduce"], step, arrays, labels)
+    with saving(
+        factored=factored and options["reduction"] != "none" and not options.get("low_memory")
+    ):
+        *values, found = run_with(["matmul_reduce"], step, arrays, labels)
     sums = F64 if x.dtype == F64 else F32
     is_tf32 = options["precision"] != "highest" and x.dtype == F32
     near = tolerance or (2e-3 if is_tf32 else TOLERANCE[sums])

@@ -7,10 +7,20 @@ import numpy as np
 import pytest
 
 import jax_ops
-from tests.loss.judge import check, problem
-from tests.support import BF16, F16, F32, F64, FLOATS, HAS_GPU_KERNELS, kernels_in, normal
+from tests.loss.judge import check, exact, problem, saving
+from tests.support import (
+    BF16,
+    F16,
+    F32,
+    F64,
+    FLOATS,
+    HAS_GPU_KERNELS,
+    assert_near,
+    kernels_in,
+    normal,
+)
 
-WAYS = {"kept": {}, "recomputed": {"reduction": "none"}}
+WAYS = {"kept": {}, "factored": {"factored": True}, "recomputed": {"reduction": "none"}}
 every_way = pytest.mark.parametrize("way", WAYS.values(), ids=WAYS)
 
 
@@ -83,15 +93,15 @@ def test_a_confident_model(way, dtype):
     weight /= np.linalg.norm(weight, axis=0)
     x, weight = (16.5 * weight.T[labels]).astype(dtype), weight.astype(dtype)
     assert 1e-4 < jax_ops.reference.linear_cross_entropy(x, weight, labels, reduction="mean") < 1e-3
-    shape = labels.shape if way else ()
+    shape = labels.shape if "reduction" in way else ()
     check(x, weight, labels, cotangent=np.full(shape, 2.0**10), tolerance=1e-4, **way)
 
 
-@pytest.mark.parametrize("low_memory", [False, True])
-def test_a_loss_scale_protects_float16_gradients(low_memory):
+@pytest.mark.parametrize("way", [{}, {"factored": True}, {"low_memory": True}], ids=WAYS)
+def test_a_loss_scale_protects_float16_gradients(way):
     x, weight, labels = problem(300, 2000, 16, F16)
     x, weight = x / 1024, weight / 256
-    found = check(x, weight, labels, cotangent=np.array(2.0**15), low_memory=low_memory)
+    found = check(x, weight, labels, cotangent=np.array(2.0**15), **way)
     assert np.median(np.abs(found["weight"])) / 2**15 < 2**-24  # Unscaled, it would be 0.
 
 
@@ -112,6 +122,59 @@ def test_classes_that_a_bias_rules_out(way):
     check(x, weight, labels, bias=bias, tolerance=1e-3, **way)
 
 
+@every_way
+@pytest.mark.parametrize("dtype", [BF16, F32], ids=str)
+@pytest.mark.parametrize("largest", [1.0, 1e-25])
+def test_small_token_weights(way, dtype, largest):
+    """A discount takes them through the subnormal numbers to 0. Some labels are far from likely."""
+    x, weight, labels = problem(200, 300, 16, dtype)
+    x[::3] *= 6
+    weights = (largest * 0.55 ** np.arange(200)).astype(F32)
+    check(x, weight, labels, token_weights=weights, z_loss=1e-4, **{"reduction": "sum"} | way)
+
+
+@pytest.mark.parametrize("source", ["bias", "weight"])
+def test_label_smoothing_ignores_an_offset_common_to_all_logits(source):
+    """Small integers, so that the logits are exact."""
+    x, weight, labels = (np.round(a) for a in problem(12, 1001, 8))
+    x[:, 0], bias = 1, np.zeros(1001, F32)
+    (bias if source == "bias" else weight[0])[:] = -(2.0**22)
+    options = {"reduction": "none", "label_smoothing": 0.1, "bias": bias}
+    found = jax_ops.linear_cross_entropy(x, weight, labels, precision="highest", **options)
+    np.testing.assert_allclose(found, exact(x, weight, labels, **options)[0], rtol=1e-5)
+
+
+@pytest.mark.parametrize("source", ["bias", "weight"])
+def test_label_smoothing_with_a_first_class_that_is_all_but_ruled_out(source):
+    x, weight, labels = problem(12, 5000, 8)
+    x, bias = np.abs(x), np.zeros(5000, F32)
+    (bias if source == "bias" else weight.T)[0] = -3e3
+    options = {"reduction": "none", "label_smoothing": 0.1, "bias": bias}
+    found = jax_ops.linear_cross_entropy(x, weight, labels | 1, precision="highest", **options)
+    np.testing.assert_allclose(found, exact(x, weight, labels | 1, **options)[0], rtol=2e-6)
+
+
+@every_way
+@pytest.mark.parametrize("rise", [28, 50])
+def test_a_small_cotangent_and_an_unlikely_label(way, rise):
+    x, weight, labels = problem(5, 37, 16)
+    bias = np.where(np.arange(37) == 36, rise - 8, 0).astype(F32)
+    cotangent = np.full(5 if "reduction" in way else (), 1e-20)
+    check(x, weight, labels % 36, bias=bias, cotangent=cotangent, **way)
+
+
+def test_a_light_token_among_heavy_ones_keeps_its_gradient():
+    x, weight, labels = problem(5, 37, 16)
+    bias = np.where(np.arange(37) == 36, 45, 0).astype(F32)
+    options = {
+        "reduction": "sum",
+        "bias": bias,
+        "token_weights": np.array([1, 1, 1e-20, 1, 1], F32),
+    }
+    found = check(x, weight, labels % 36, cotangent=np.array(1.0), **options)["x"]
+    assert_near(found, exact(x, weight, labels % 36, **options)[2]["x"], 1e-4, axis=1)
+
+
 def test_a_z_loss_that_cancels_the_softmax():
     x, weight = np.ones((1, 1), F32), np.array([[-2.0, -200.0]], F32)
     check(x, weight, np.array([0]), z_loss=0.25)
@@ -124,17 +187,19 @@ def test_a_z_loss_that_cancels_the_softmax():
     width=st.integers(1, 90),
     dtype=st.sampled_from(FLOATS),
     reduction=st.sampled_from(["none", "sum", "mean"]),
-    flags=st.tuples(*[st.booleans()] * 4),
+    flags=st.tuples(*[st.booleans()] * 5),
 )
 def test_random_problems(tokens, classes, width, dtype, reduction, flags):
-    names = ("transpose_weight", "low_memory", "return_stats")
-    options = dict(zip(names, flags, strict=False)) | {"label_smoothing": 0.1 * flags[3]}
+    names = ("transpose_weight", "low_memory", "return_stats", "factored")
+    options = dict(zip(names, flags, strict=False)) | {"label_smoothing": 0.1 * flags[4]}
     check(*problem(tokens + 3, classes, width, dtype), reduction=reduction, **options)
 
 
 @pytest.mark.large
 @pytest.mark.skipif(jax.default_backend() == "cpu", reason="takes minutes on a CPU")
-@pytest.mark.parametrize("options", [{}, {"low_memory": True, "transpose_weight": True}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"factored": True}, {"low_memory": True, "transpose_weight": True}], ids=str
+)
 def test_a_real_vocabulary(options):
     check(*problem((2, 600), 50257, 768, BF16), **options)
 
@@ -146,5 +211,6 @@ def test_one_chunk_in_the_room_of_the_float32_gradient(small_chunks, label_smoot
     check(x, weight, labels, **options)
     step = jax.grad(lambda w: jax_ops.linear_cross_entropy(x, w, labels, **options))
     # Each chunk has one pass, and another that runs only if the first overflowed.
-    passes = len(kernels_in(jax.jit(step).lower(weight).compile()))
+    with saving(factored=False):
+        passes = len(kernels_in(jax.jit(step).lower(weight).compile()))
     assert (passes == 2) == (HAS_GPU_KERNELS and not label_smoothing)

@@ -1,5 +1,6 @@
 """The loss's labels, derivatives, memory, sharding and errors."""
 
+import functools
 import re
 
 import jax
@@ -13,7 +14,7 @@ import jax_ops
 from jax_ops import linear_cross_entropy
 from tests.contract.operations import gradient
 from tests.contract.test_sharding import AUTO, every_mesh, make_mesh, place
-from tests.loss.judge import problem
+from tests.loss.judge import problem, saving
 from tests.support import BF16, F64, assert_same, compile_with, kernels_in, normal
 
 both = pytest.mark.parametrize(
@@ -39,10 +40,11 @@ def test_against_optax(loss):
     )
 
 
-@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize(("reduction", "width"), [("mean", 6), ("mean", 60), ("none", 6)])
 @pytest.mark.parametrize("softcap", [None, 2.0])
-def test_every_gradient_and_every_statistic(small_chunks, reduction, softcap):
-    x, weight, labels = problem((2, 20), 90, 6, F64)
+def test_every_gradient_and_every_statistic(small_chunks, reduction, width, softcap):
+    """With more width than tokens, a total saves the logits' gradient."""
+    x, weight, labels = problem((2, 20), 90, width, F64)
     labels[0, :3] = -100
     rng = np.random.default_rng(1)
     point = x, weight, normal(rng, 90, F64), rng.random((2, 20)), 0.7, 1.3, softcap or 0.0
@@ -95,6 +97,14 @@ def test_a_label_outside_the_vocabulary_gives_nan(loss, label):
     losses, stats = loss(x, weight, labels, reduction="none", vocab_size=9, return_stats=True)
     assert np.isnan(losses).tolist() == np.isnan(stats.log_prob).tolist() == [False, True]
     assert np.isnan(loss(x, weight, labels, reduction="mean", vocab_size=9))
+
+
+def test_ignored_labels_raise_no_alarm_from_the_nan_debugger():
+    x, weight, _ = problem(3, 10, 8)
+    options = {"reduction": "mean", "return_stats": True, "token_weights": np.array([1, 1, 0])}
+    with jax.debug_nans(True), jax.disable_jit():
+        loss, _ = linear_cross_entropy(x, weight, np.array([1, -100, 2]), **options)
+    assert np.isfinite(loss)
 
 
 def test_narrow_labels_and_boolean_weights():
@@ -151,9 +161,10 @@ def test_a_batch_that_shares_the_weight_shares_its_gradient():
     )
 
 
-def test_a_scalar_loss_takes_three_products():
+@pytest.mark.parametrize("tokens", [16, 2])
+def test_a_scalar_loss_takes_three_products(tokens):
     """The kernel's second call runs only if the first one's exponentials overflowed."""
-    x, weight, labels = problem(16, 40, 8, BF16)
+    x, weight, labels = problem(tokens, 40, 8, BF16)
 
     def step(x, weight):
         return jax.value_and_grad(linear_cross_entropy, (0, 1))(x, weight, labels, reduction="mean")
@@ -173,8 +184,8 @@ def test_a_scalar_loss_takes_three_products():
 @every_mesh
 @pytest.mark.parametrize(
     "options",
-    [{"reduction": "mean"}, {"reduction": "none", "softcap": 4.0}],
-    ids=["kept", "recomputed"],
+    [{"reduction": "mean"}, {"reduction": "sum"}, {"reduction": "none", "softcap": 4.0}],
+    ids=["kept", "factored", "recomputed"],
 )
 def test_with_the_vocabulary_sharded_the_weight_stays(small_chunks, kinds, options):
     mesh, (x, weight, labels) = make_mesh(kinds), problem((4, 18), 202, 6, F64)
@@ -195,7 +206,7 @@ def test_with_the_vocabulary_sharded_the_weight_stays(small_chunks, kinds, optio
 
         return jax.jit(lambda *a: (call(*a), gradient(lambda *a: call(*a)[0])(*a)))
 
-    with jax.set_mesh(mesh):
+    with jax.set_mesh(mesh), saving(factored=options["reduction"] == "sum"):
         placed = place(point, mesh, [P("a"), P(None, "b"), P("b")])
         compiled = step(linear_cross_entropy).lower(*placed).compile()
     text = compiled.as_text()
@@ -203,6 +214,22 @@ def test_with_the_vocabulary_sharded_the_weight_stays(small_chunks, kinds, optio
     assert not re.search(r"\[(1,)*(6,202|202,6|4,18,6)\].* all-gather", text)
     assert len(re.findall(r"\[(?:1,)*(?:6,101|101,6)\][^=\n]* all-reduce(?:-start)?\(", text)) == 1
     assert_same(compiled(*placed), step(jax_ops.reference.linear_cross_entropy)(*point))
+
+
+@pytest.mark.parametrize("tokens", [(5,), (5, 3), (3, 5)], ids=str)
+def test_tokens_that_the_devices_do_not_divide(tokens):
+    """What pads the shards must not count, though the call has no weights to make 0."""
+    x, weight, labels = problem(tokens, 13, 8, F64)
+
+    def step(loss):
+        def call(x, weight):
+            x = jax.lax.with_sharding_constraint(x, P(*"ab"[: len(tokens)]))
+            return loss(x, weight, labels, reduction="sum")
+
+        return jax.jit(jax.value_and_grad(call, (0, 1)))(x, weight)
+
+    with jax.set_mesh(make_mesh((AUTO, AUTO))):
+        assert_same(step(linear_cross_entropy), step(jax_ops.reference.linear_cross_entropy))
 
 
 def test_a_vocabulary_that_the_devices_do_not_divide():
@@ -268,3 +295,19 @@ def test_a_learned_temperature_with_a_class_ruled_out():
         )(0.7)
 
     assert_same(slope(-np.inf), slope(-1e4))
+
+
+@pytest.mark.parametrize("order", [(0, 1), (1, 0)], ids=["x first", "weight first"])
+def test_a_mixed_second_derivative_that_saves_both_forms(order):
+    """The gradient of x alone is smaller than the logits, and that of the weight larger."""
+    x, weight, labels = problem(3, 20, 8, F64)
+
+    def mixed(loss):
+        def penalized(x, weight):
+            call = functools.partial(loss, reduction="sum", label_smoothing=0.1)
+            value, slope = jax.value_and_grad(call, order[0])(x, weight, labels)
+            return value + jnp.sin(slope).sum()
+
+        return jax.jit(jax.grad(penalized, order[1]))(x, weight)
+
+    assert_same(mixed(linear_cross_entropy), mixed(jax_ops.reference.linear_cross_entropy))

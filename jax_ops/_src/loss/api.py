@@ -3,7 +3,6 @@
 from typing import Any
 
 import jax
-import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_ops._src.core import checks, twin
@@ -38,7 +37,8 @@ def linear_cross_entropy(
 ) -> Any:
     """The softmax cross-entropy of `cap(scale * (x @ weight) + bias) / temperature`.
 
-    The value stores none of those logits, and the gradient one chunk at a time.
+    The value stores none of those logits, and the gradient one chunk at a time, or all of them if
+    they are smaller than the float32 gradients.
 
     Args:
       x: floats `(..., D)`.
@@ -61,8 +61,8 @@ def linear_cross_entropy(
       compute_dtype: what both operands are rounded to for the products.
       precision: as for `jnp.matmul`.
       low_memory: whether the gradient takes a fourth product, rather than a float32 copy of the
-        weight and a gigabyte. Use it inside a differentiated `scan`, or every step keeps its own
-        float32 gradient of the weight.
+        weight and a gigabyte. Without it, what is saved for the backward pass is the smaller of
+        the float32 gradients and an array like the logits. With it, that is a few numbers a token.
       return_stats: whether to return `TokenStats` too.
 
     Returns:
@@ -81,10 +81,7 @@ def linear_cross_entropy(
       Array(0.5, dtype=float32)
     """
     optional = {"bias": bias, "token_weights": token_weights}
-    if isinstance(labels, np.ndarray) and labels.dtype in (np.int64, np.uint64):
-        lowest = -(2**31) if labels.dtype == np.int64 else 0
-        labels = labels.clip(lowest, 2**31 - 1)  # Or JAX may wrap them.
-    given = {"x": x, "weight": weight, "labels": labels}
+    given = {"x": x, "weight": weight, "labels": checks.unwrapped(labels)}
     given |= {name: value for name, value in optional.items() if value is not None}
     arrays = {name: checks.array(name, value) for name, value in given.items()}
     b_axes = "nk" if checks.flag("transpose_weight", transpose_weight) else "kn"
@@ -112,11 +109,11 @@ def linear_cross_entropy(
         ),
         label_smoothing=checks.number("label_smoothing", label_smoothing, minimum=0, maximum=1),
         z_loss=checks.number("z_loss", z_loss, minimum=0),
+        ignore_index=None if ignore_index is None else checks.integer("ignore_index", ignore_index),
     )
     request = arguments.Request(
         options,
         checks.choice("reduction", reduction, ("none", "sum", "mean")),
-        None if ignore_index is None else checks.integer("ignore_index", ignore_index),
         checks.flag("low_memory", low_memory),
         checks.flag("return_stats", return_stats),
     )

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jax_ops._src.core import checks, sharding
+from jax_ops._src.core.numerics import nan_where
 from jax_ops._src.core.signature import Arrays
 from jax_ops._src.loss import reference
 from jax_ops._src.loss.reference import LossOptions
@@ -36,7 +36,6 @@ class TokenStats(NamedTuple):
 class Request(NamedTuple):
     options: LossOptions
     reduction: str
-    ignore_index: int | None
     low_memory: bool
     return_stats: bool
 
@@ -99,13 +98,6 @@ def scalars(**given: Any) -> Arrays:
     return found
 
 
-def _equals(labels: jax.Array, number: int | None) -> jax.Array:
-    limits = jnp.iinfo(labels.dtype)
-    if number is None or not limits.min <= number <= limits.max:
-        return jnp.zeros_like(labels, bool)
-    return labels == np.array(number, labels.dtype)
-
-
 def _placed_as(array: jax.Array, other: jax.Array) -> jax.Array:
     return sharding.conform(array, jax.typeof(other).update(dtype=array.dtype))
 
@@ -117,6 +109,8 @@ def _parameters(arrays: Arrays, wide: Any) -> Arrays:
         for n in ("scale", "bias", "softcap", "temperature")
         if n in arrays
     }
+    if given.keys() & {"softcap", "temperature"}:
+        given = {name: sharding.without_reduced(array) for name, array in given.items()}
     found: Arrays = {name: given[name] for name in ("scale", "bias") if name in given}
     if (divisor := given.get("softcap", given.get("temperature"))) is not None:
         found["scale"] = found.get("scale", 1) / divisor
@@ -132,23 +126,13 @@ def _parameters(arrays: Arrays, wide: Any) -> Arrays:
 @functools.partial(jax.jit, static_argnums=(1, 2), inline=True)
 def cross_entropy(arrays: Arrays, function: Callable[..., Arrays], request: Request) -> Any:
     options, wide, labels = request.options, request.options.product.wide, arrays["labels"]
-    size = options.vocab_size or arrays["weight"].shape[options.product.b_axes.index("n")]
-    is_ignored = _equals(labels, request.ignore_index)
-    columns = labels.astype(jnp.int32)
-    is_class = (columns >= 0) & (columns < size) & (columns.astype(labels.dtype) == labels)
-    given = (
-        arrays["token_weights"].astype(wide) if "token_weights" in arrays else jnp.ones((), wide)
-    )
-    counted = jnp.where(is_ignored, 0, _placed_as(given, labels))
-    weights = counted * jnp.where(is_class | (counted == 0), jnp.ones((), wide), jnp.nan)
+    tokens = {"labels": labels}
+    if "token_weights" in arrays:
+        tokens["token_weights"] = _placed_as(arrays["token_weights"].astype(wide), labels)
+    operands = {"a": arrays["x"], "b": arrays["weight"], **tokens, **_parameters(arrays, wide)}
+    targets = reference.Targets.of(tokens, options.product.size_of("n", operands), options)
+    weights, is_class, is_ignored = targets.weights, targets.is_class, targets.is_ignored
 
-    operands = {
-        "a": arrays["x"],
-        "b": arrays["weight"],
-        "labels": jnp.where(is_class & ~is_ignored, columns, 0),
-        "token_weights": weights,
-        **_parameters(arrays, wide),
-    }
     ranks = {name: options.token_axes - 1 + len(options.product.axes_of(name)) for name in operands}
     is_total = request.reduction != "none" and not request.low_memory
     names = (
@@ -171,11 +155,11 @@ def cross_entropy(arrays: Arrays, function: Callable[..., Arrays], request: Requ
     if request.reduction != "none":
         loss = loss.sum()
     if request.reduction == "mean":
-        count = counted.sum()
+        count = targets.counted.sum()
         loss /= jnp.where(count == 0, 1, count)
     if not request.return_stats:
         return loss
-    log_prob = found["log_prob"] + jnp.where(is_class, jnp.zeros((), wide), jnp.nan)
+    log_prob = found["log_prob"] + nan_where(~is_class & ~is_ignored, jnp.zeros_like(weights))
     logsumexp, entropy = (
         jnp.where(is_ignored, jax.lax.stop_gradient(found[n]), found[n])
         for n in ("logsumexp", "entropy")

@@ -18,7 +18,7 @@ from jax_ops._src.core.signature import Arrays, resized, sum_to
 from jax_ops._src.loss import statistics
 from jax_ops._src.loss.statistics import Vocabulary
 from jax_ops._src.matmul.chunks import Chunk
-from jax_ops._src.matmul.reference import ProductOptions, contract
+from jax_ops._src.matmul.reference import contract
 
 
 class RowCotangents(NamedTuple):
@@ -42,16 +42,19 @@ class RowCotangents(NamedTuple):
         )
 
 
-def factor_dtype(options: ProductOptions, platform: str) -> DType:
-    """What the gradients' products multiply."""
-    return options.product_dtype if native.runs_gpu_kernels(platform) else options.wide
+def factor_dtype(chunk: Chunk, platform: str) -> DType:
+    """What the logits' cotangent is stored in, and the gradients' products multiply."""
+    is_narrow = native.runs_gpu_kernels(platform) or "per_logit" in chunk.results
+    return chunk.options.product_dtype if is_narrow else chunk.options.wide
 
 
 def needs_logits(chunk: Chunk, given: Collection[str], platform: str) -> bool:
     """Whether the exponentials alone do not give the cotangent, or do not fit its dtype."""
     if "gain" in chunk.operands and ("mean_log_prob" in given or "d_gain" in chunk.results):
         return True
-    return "entropy" in given or factor_dtype(chunk.options, platform) == jnp.float16
+    if "per_logit" in chunk.results and "mean_log_prob" in given:
+        return True
+    return "entropy" in given or factor_dtype(chunk, platform) == jnp.float16
 
 
 def with_clean_weight(
@@ -62,7 +65,7 @@ def with_clean_weight(
     operands, results, options, corner = chunk
     width, platform = chunk.extent("n"), vocabulary.shard.platform
     missing = -width % 64 if width % 8 and native.runs_gpu_kernels(platform) else 0
-    axes = {"b": options.b_axes.index("n") - 2, "bias": -1}
+    axes = {"b": options.b_axes.index("n") - 2, "bias": -1, "per_logit": -1}
 
     def padded(name: str, array: jax.Array) -> jax.Array:
         padding = [(0, 0)] * array.ndim
@@ -70,19 +73,19 @@ def with_clean_weight(
         array = vocabulary.without_padding(array, axes[name])
         return jnp.pad(array.astype(options.product_dtype) if name == "b" else array, padding)
 
-    along = [name for name in results if name.removeprefix("d_") in axes]
+    along = {name: axes[own] for name in results if (own := name.removeprefix("d_")) in axes}
     found = compute(
         Chunk(
             operands | {name: padded(name, operands[name]) for name in axes if name in operands},
             {
                 **results,
-                **{name: resized(results[name], axes[name[2:]], width + missing) for name in along},
+                **{name: resized(results[name], at, width + missing) for name, at in along.items()},
             },
             options,
             corner,
         )
     )
-    return found | {n: jax.lax.slice_in_dim(found[n], 0, width, axis=axes[n[2:]]) for n in along}
+    return found | {n: jax.lax.slice_in_dim(found[n], 0, width, axis=at) for n, at in along.items()}
 
 
 def slope_of_cap(logits: jax.Array, operands: Arrays) -> Any:
@@ -107,9 +110,14 @@ def with_label(
 
 
 def products(matrix: jax.Array, rows: jax.Array | None, chunk: Chunk) -> Arrays:
-    """The gradients, where `scale * (a @ b) + bias` has the cotangent `rows * matrix`."""
+    """The gradients, where `scale * (a @ b) + bias` has the cotangent `rows * matrix`; and those
+    two themselves, if they are wanted."""
     operands, results, options, _ = chunk
-    dtype, wide, found = matrix.dtype, options.wide, {}
+    dtype, wide = matrix.dtype, options.wide
+    found: Arrays = {}
+    if "per_logit" in results:
+        ones = jnp.ones(matrix.shape[:-1], wide)
+        found |= {"per_logit": matrix, "per_token": ones if rows is None else ones * rows[..., 0]}
     tokens, weight = (operands[name].astype(dtype) for name in "ab")
     scaled = rows
     if "scale" in operands:
@@ -177,7 +185,7 @@ def from_logits(
     logits: jax.Array, saved: Arrays, cotangents: Arrays, chunk: Chunk, vocabulary: Vocabulary
 ) -> Arrays:
     """The general way: XLA forms the cotangent from the stored logits."""
-    operands, results, options, _ = chunk
+    operands, results = chunk.operands, chunk.results
     of_softmax, of_label, uniform = RowCotangents.of(saved, cotangents, vocabulary.size)
     total = statistics.probabilities(saved)[1]
     is_label = places(logits.shape, -1) == vocabulary.label_columns(operands)[..., None]
@@ -197,7 +205,7 @@ def from_logits(
         largest += jnp.abs(cotangents["entropy"]) * 2 * saved["entropy"]
     d_logits = vocabulary.without_padding(d_logits, -1)
 
-    found, rows, dtype = {}, None, factor_dtype(options, vocabulary.shard.platform)
+    found, rows, dtype = {}, None, factor_dtype(chunk, vocabulary.shard.platform)
     if "d_gain" in results:
         found["d_gain"] = sum_to(
             (d_logits * logits).sum((-2, -1)) / operands["gain"], results["d_gain"].shape

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 
 from jax_ops._src.core.backward import cotangents_in
 from jax_ops._src.core.partitioning import Shard
-from jax_ops._src.core.signature import Arrays, Shaped
+from jax_ops._src.core.signature import Arrays, Shaped, leading_labels
 from jax_ops._src.loss import gradients, reference, statistics
 from jax_ops._src.loss.gradients import RowCotangents
-from jax_ops._src.loss.reference import SLOPES, LossOptions
+from jax_ops._src.loss.reference import FACTORED, SLOPES, LossOptions
 from jax_ops._src.loss.statistics import Vocabulary
 from jax_ops._src.matmul import chunks
 from jax_ops._src.matmul.chunks import Chunk
@@ -21,8 +21,9 @@ from jax_ops._src.matmul.launch import corner_of
 KEEPING_BYTES = 1 << 30
 RECOMPUTING_BYTES = 208 << 20
 RECOMPUTING_TOKENS = 16384
-# How far the logsumexp may lie above the shift of stored exponentials: about 2^80.
-_LARGEST_RISE = 55.0
+# How far the logsumexp may lie above the shift of stored exponentials: about 2^80. A token's factor
+# is as much below 1, and where it is saved, it must leave room for a small cotangent too.
+_LARGEST_RISE, _LARGEST_SAVED_RISE = 55.0, 30.0
 
 
 def _whole(
@@ -33,17 +34,30 @@ def _whole(
     return whole, Vocabulary.of(whole, options.vocab_size or shard.sizes["n"], shard)
 
 
+def _with_targets(operands: Arrays, options: LossOptions, shard: Shard) -> Arrays:
+    """The tokens that pad an uneven shard get the weight 0."""
+    operands = reference.with_targets(operands, shard.sizes["n"], options)
+    weights = operands["token_weights"]
+    labels = (*leading_labels(weights.ndim - 1), "m")
+    for axis in range(-options.token_axes, 0):
+        weights = shard.without_padding(labels[axis], weights, axis)
+    return operands | {"token_weights": weights}
+
+
 def forward(
     operands: Arrays, results: Mapping[str, Shaped], options: LossOptions, shard: Shard
 ) -> Arrays:
+    operands = _with_targets(operands, options, shard)
     slopes = {f"d_{SLOPES[name]}": like for name, like in results.items() if name in SLOPES}
-    names = [name for name in results if name not in SLOPES and name != "total"]
+    if factored := [name for name in FACTORED if name in results]:
+        slopes |= _factored_types(operands, options)
+    names = [name for name in results if name not in (*SLOPES, *factored, "total")]
     names += options.terms if slopes or "total" in results else ()
     names = list(dict.fromkeys(names))
     whole, vocabulary = _whole(operands, slopes, options, shard)
     if slopes:
         found = _with_slopes(whole, vocabulary, names, options)
-        found |= {f"slope_{name[2:]}": found[name] for name in slopes}
+        found |= {slope: found[f"d_{name}"] for slope, name in SLOPES.items() if slope in results}
     else:
         parts = statistics.run_kernel(
             whole, vocabulary, {}, fields=statistics.fields_for(names, operands)
@@ -54,6 +68,16 @@ def forward(
         total = reference.total_of(found, operands["token_weights"], options)
         found["total"] = jnp.where(vocabulary.first == 0, total, 0)
     return {name: jnp.broadcast_to(found[name], like.shape) for name, like in results.items()}
+
+
+def _factored_types(operands: Arrays, options: LossOptions) -> dict[str, Shaped]:
+    product = options.product
+    whole = Chunk(operands, {}, product, {})
+    tokens = (*whole.leading, whole.extent("m"))
+    return {
+        "per_logit": jax.ShapeDtypeStruct((*tokens, whole.extent("n")), product.product_dtype),
+        "per_token": jax.ShapeDtypeStruct(tokens, product.wide),
+    }
 
 
 def _cotangents_of_total(found: Arrays, weights: jax.Array, options: LossOptions) -> Arrays:
@@ -80,7 +104,7 @@ def _with_slopes(
     """The statistics and the total's gradients in three products, a chunk of tokens at a time."""
     product, platform = options.product, vocabulary.shard.platform
     keeps_logits = gradients.needs_logits(whole, options.terms, platform)
-    dtype = gradients.factor_dtype(product, platform)
+    dtype = gradients.factor_dtype(whole, platform)
     # bfloat16 has float32's range, so no cotangent needs the gradient to be kept wider. But label
     # smoothing's share comes later, and nearly cancels it for rare tokens.
     may_round_early = (
@@ -102,10 +126,10 @@ def _with_slopes(
         )
         stored = parts.pop("product")
         found = statistics.finish(chunk, vocabulary, parts, label_logit, names)
+        if not keeps_logits:
+            return found | _from_kept(stored, guess, found, options, chunk, vocabulary)
         cotangents = _cotangents_of_total(found, weights, options)
-        if keeps_logits:
-            return found | gradients.from_logits(stored, found, cotangents, chunk, vocabulary)
-        return found | _from_kept(stored, guess, found, cotangents, chunk, vocabulary)
+        return found | gradients.from_logits(stored, found, cotangents, chunk, vocabulary)
 
     def in_chunks(whole: Chunk) -> Arrays:
         column_bytes = dtype.itemsize + keeps_logits * product.wide.itemsize
@@ -145,12 +169,15 @@ def _from_kept(
     exponentials: jax.Array,
     guess: jax.Array,
     found: Arrays,
-    cotangents: Arrays,
+    options: LossOptions,
     chunk: Chunk,
     vocabulary: Vocabulary,
 ) -> Arrays:
-    total = statistics.probabilities(found)[1]
-    overflows = found["logsumexp"] - guess > _LARGEST_RISE
+    total, weights = statistics.probabilities(found)[1], chunk.operands["token_weights"]
+    limit = _LARGEST_SAVED_RISE if "per_logit" in chunk.results else _LARGEST_RISE
+    # The factor also takes the token's weight, so a very small one leaves less room.
+    room = limit + jnp.log(jnp.where(weights == 0, 1, jnp.abs(weights) * 2**20).clip(max=1))
+    overflows = found["logsumexp"] - guess > room
     base = jnp.where(overflows, found["level"], guess)
     exponentials = statistics.run_kernel(
         chunk,
@@ -160,6 +187,8 @@ def _from_kept(
         again=(overflows.any(), exponentials),
     )["product"]
 
+    # The weights come last, since the ratios below would underflow with a small one in them.
+    cotangents = _cotangents_of_total(found, (weights != 0).astype(weights.dtype), options)
     of_softmax, of_label, _ = RowCotangents.of(found, cotangents, vocabulary.size)
     # With a z-loss the softmax's share can be 0 where the label's is not.
     of_softmax = jnp.where(
@@ -170,14 +199,36 @@ def _from_kept(
     slope = gradients.slope_of_cap(found["label_logit"], chunk.operands) / gain
     entry = jnp.where(of_softmax == 0, 0, of_label / of_softmax * slope / unit)
     matrix = gradients.with_label(exponentials, entry, chunk, vocabulary)
-    return gradients.products(matrix, (of_softmax * unit * gain)[..., None], chunk)
+    return gradients.products(matrix, (of_softmax * unit * gain * weights)[..., None], chunk)
 
 
 def backward(
     operands: Arrays, results: Mapping[str, Shaped], options: LossOptions, shard: Shard
 ) -> Arrays:
-    """Recomputes the softmax. Chunks of the vocabulary finish their own part of the weight's
-    gradient, which so needs no float32 copy."""
+    operands = _with_targets(operands, options, shard)
+    if "per_logit" in operands:
+        return _from_factored(operands, results, options, shard)
+    return _by_recomputing(operands, results, options, shard)
+
+
+def _from_factored(
+    operands: Arrays, results: Mapping[str, Shaped], options: LossOptions, shard: Shard
+) -> Arrays:
+    def compute(chunk: Chunk) -> Arrays:
+        matrix = chunk.operands["per_logit"].astype(gradients.factor_dtype(chunk, shard.platform))
+        return gradients.products(
+            matrix, (operands["per_token"] * operands["d_total"])[..., None], chunk
+        )
+
+    tame = operands | {"a": reference.without_garbage(operands)}
+    return gradients.with_clean_weight(compute, *_whole(tame, results, options, shard))
+
+
+def _by_recomputing(
+    operands: Arrays, results: Mapping[str, Shaped], options: LossOptions, shard: Shard
+) -> Arrays:
+    """Chunks of the vocabulary finish their own part of the weight's gradient, which so needs no
+    float32 copy."""
     product, given = options.product, cotangents_in(operands)
     # Tokens that get no cotangent must give none, even if they are NaN.
     is_idle = functools.reduce(jnp.logical_and, (cotangent == 0 for cotangent in given.values()))
@@ -191,7 +242,7 @@ def backward(
         operands["a"] = reference.without_garbage(operands)
     whole, vocabulary = _whole(operands, results, options, shard)
     keeps_logits = gradients.needs_logits(whole, given, shard.platform)
-    dtype = gradients.factor_dtype(product, shard.platform)
+    dtype = gradients.factor_dtype(whole, shard.platform)
 
     def compute(chunk: Chunk) -> Arrays:
         columns = Vocabulary.of(chunk, vocabulary.size, shard)
@@ -228,7 +279,7 @@ def _recomputed(chunk: Chunk, vocabulary: Vocabulary, keeps_logits: bool) -> Arr
         "exponential": -saved["level"],
         "factor": of_softmax * gain / statistics.probabilities(saved)[1],
     }
-    dtype = gradients.factor_dtype(options, vocabulary.shard.platform)
+    dtype = gradients.factor_dtype(chunk, vocabulary.shard.platform)
     matrix = statistics.run_kernel(chunk, vocabulary, steps, product=dtype)["product"]
     entry = of_label * gradients.slope_of_cap(saved["label_logit"], saved)
     matrix = gradients.with_label(matrix, entry, chunk, vocabulary)

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 
 from jax_ops._src.core import checks, reductions
 from jax_ops._src.core.layout import places
+from jax_ops._src.core.numerics import common_offset, finite_or_zero
 from jax_ops._src.core.partitioning import Shard
 from jax_ops._src.core.signature import Arrays
 from jax_ops._src.loss.reference import PARAMETERS
@@ -96,16 +97,28 @@ def column_sum(chunk: Chunk, vocabulary: Vocabulary) -> jax.Array:
     return rows.sum(-2, keepdims=True)
 
 
-def _sum_of_affine_logits(chunk: Chunk, vocabulary: Vocabulary) -> jax.Array:
-    operands = chunk.operands
-    product = (_rounded(chunk, operands["a"]) * column_sum(chunk, vocabulary)).sum(
-        -1, keepdims=True
-    )
-    if "bias" in operands:
-        operands = operands | {
-            "bias": vocabulary.without_padding(operands["bias"], -1).sum(-1, keepdims=True)
-        }
-    return vocabulary.shard.sum("n", epilogue(product, operands, chunk.options)[..., 0])
+def _sum_below(level: jax.Array, chunk: Chunk, vocabulary: Vocabulary) -> jax.Array:
+    """Of affine logits less the level, by one product with the sum of the weight's columns.
+
+    The logits may share an offset whose sum would round the rest away. So that sum counts from an
+    anchor: the logit of a column that has the offset, with the largest bias.
+    """
+    operands, wide = chunk.operands, chunk.options.wide
+    rows, tokens = _rounded(chunk, _rows_of_weight(chunk)), _rounded(chunk, operands["a"])
+    scale = operands["scale"][..., None] if "scale" in operands else 1
+    offset = common_offset(vocabulary.without_padding(rows, -2), -2)[..., None, :]
+    spread = vocabulary.without_padding(rows - offset, -2).sum(-2, keepdims=True)
+    anchor, rest = (scale * (tokens * row).sum(-1) for row in (offset, spread))
+    if "bias" not in operands:
+        anchor -= level
+    else:
+        bias = operands["bias"].astype(wide)
+        largest = finite_or_zero(
+            jnp.where(places(bias.shape, -1) < vocabulary.count, bias, -jnp.inf).max(-1)
+        )
+        anchor += largest - level
+        rest += vocabulary.without_padding(bias - largest[..., None], -1).sum(-1)
+    return vocabulary.shard.sum("n", anchor * jnp.asarray(vocabulary.count, wide) + rest)
 
 
 def fields_for(names: Collection[str], operands: Arrays) -> tuple[str, ...]:
@@ -157,8 +170,8 @@ def finish(
         values["entropy"] = log_total + depths / total
     if "mean_log_prob" in names:
         if "sum" in parts:
-            summed = reductions.finish(parts, "sum") + label_logit
+            mean = (reductions.finish(parts, "sum") + label_logit) / vocabulary.size - level
         else:
-            summed = _sum_of_affine_logits(chunk, vocabulary)
-        values["mean_log_prob"] = (summed / vocabulary.size - level) - log_total
+            mean = _sum_below(level, chunk, vocabulary) / vocabulary.size
+        values["mean_log_prob"] = mean - log_total
     return values
