@@ -39,7 +39,7 @@ class LayerNorm(linen.LayerNorm):
 
     @linen.compact
     def __call__(self, x: Any, *, mask: jax.Array | None = None) -> jax.Array:
-        return _call(self, jax_ops.layer_norm, linen.LayerNorm, x, mask, "scale", "bias")
+        return _call(self, jax_ops.layer_norm, super(), x, mask, "scale", "bias")
 
 
 class RMSNorm(linen.RMSNorm):
@@ -47,4 +47,4 @@ class RMSNorm(linen.RMSNorm):
 
     @linen.compact
     def __call__(self, x: Any, *, mask: jax.Array | None = None) -> jax.Array:
-        return _call(self, jax_ops.rms_norm, linen.RMSNorm, x, mask, "scale")
+        return _call(self, jax_ops.rms_norm, super(), x, mask, "scale")

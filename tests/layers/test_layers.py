@@ -208,3 +208,20 @@ def test_unusual_settings_are_the_stock_call():
         return jax.jit(of)(0.5), of(0.5, reduction_axes=()), shared(x[0, 0])
 
     assert_same(outputs(our_linen, our_equinox), outputs(linen, equinox.nn), 1e-6)
+
+
+@pytest.mark.parametrize("kind", ["LayerNorm", "RMSNorm"])
+@pytest.mark.parametrize("library", ["linen", "nnx"])
+def test_a_layer_may_take_the_stock_layers_name(monkeypatch, library, kind):
+    """As when a model that cannot be edited is patched. With a mask the stock call runs."""
+    ours, stock = (our_linen, linen) if library == "linen" else both_nnx()
+    x = draw("float32", (2, 8))
+
+    def masked():
+        if library == "linen":
+            return getattr(stock, kind)().init_with_output(jax.random.key(0), x, mask=x > -1)[0]
+        return getattr(stock, kind)(8, rngs=stock.Rngs(0))(x, mask=x > -1)
+
+    expected = masked()
+    monkeypatch.setattr(stock, kind, getattr(ours, kind))
+    assert_same(masked(), expected)

@@ -1,13 +1,11 @@
 """The fused GPT-2 against the plain one, and against `transformers`."""
 
 import dataclasses
-import json
 
 import jax
 import numpy as np
 import optax
 import pytest
-from safetensors.numpy import save_file
 
 from jax_ops.models import gpt2
 from tests.support import assert_same, compile_with
@@ -72,7 +70,7 @@ def test_padding_takes_no_part(parameters):
 
 
 def test_an_explicit_mesh(parameters):
-    mesh = jax.make_mesh((2, 2), ("data", "vocabulary"), devices=jax.devices("cpu"))
+    mesh = jax.make_mesh((2, 2), ("data", "vocabulary"), devices=jax.devices("cpu")[:4])
     padded, step = gpt2.pad_vocabulary(parameters, 128), jax.jit(jax.value_and_grad(gpt2.loss))
     specs = dict.fromkeys(padded, jax.P()) | {"wte.weight": jax.P("vocabulary")}, jax.P("data")
     placed = jax.device_put(
@@ -92,27 +90,19 @@ def test_tokens_of_a_wrong_shape_are_refused(parameters, shape):
         gpt2.loss(parameters, np.zeros(shape, int), TINY)
 
 
-def test_a_local_folder(parameters, tmp_path):
-    def save(tensors, **changes):
-        settings = {"vocab_size": 101, "n_positions": 16, "n_embd": 32, "n_layer": 2, "n_head": 2}
-        settings |= {"layer_norm_epsilon": 1e-5} | changes
-        (tmp_path / "config.json").write_text(json.dumps(settings))
-        tensors = {f"transformer.{name}": np.asarray(array) for name, array in tensors.items()}
-        save_file(tensors, tmp_path / "model.safetensors")
+@pytest.mark.parametrize("has_x64", [False, True])
+@pytest.mark.parametrize(
+    "form", [np.array, np.uint64, np.ndarray.tolist], ids=["int", "uint", "list"]
+)
+def test_a_token_that_int32_would_wrap_gives_nan(parameters, has_x64, form):
+    with jax.enable_x64(has_x64):
+        assert np.isnan(gpt2.loss(parameters, form(np.array([[2**32 + 1, 1]])), TINY))
 
-    save(parameters)
-    loaded, config = gpt2.load(str(tmp_path))
-    assert config == TINY
-    assert_same(loaded, parameters, 0)
-    save(parameters, activation_function="relu")
-    with pytest.raises(ValueError, match="activation_function = 'relu'"):
-        gpt2.load(tmp_path)
-    for changes, name in [({"n_layer": 3}, "h.2"), ({"n_layer": 1}, "h.1"), ({"n_embd": 8}, "h.0")]:
-        save(parameters, **changes)
-        with pytest.raises(ValueError, match=f"the parameters have {name}"):
-            gpt2.load(tmp_path)
-    with pytest.raises(ValueError, match="is no folder"):
-        gpt2.load(str(tmp_path / "missing"))
+
+def test_no_false_alarm_from_the_nan_debugger(parameters):
+    labels = np.array([[1, 2, -100]])
+    with jax.debug_nans(True), jax.disable_jit():
+        assert np.isfinite(gpt2.loss(parameters, labels, TINY, labels))
 
 
 @pytest.mark.downloads

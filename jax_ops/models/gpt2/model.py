@@ -9,6 +9,8 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
 import jax_ops
+from jax_ops._src.core.checks import unwrapped
+from jax_ops._src.core.numerics import nan_where
 from jax_ops.models.gpt2 import plain
 
 Parameters = dict[str, jax.Array]
@@ -32,10 +34,12 @@ class Config:
     """As for `jax.nn.dot_product_attention`. "cudnn" needs an NVIDIA GPU and a 16-bit dtype."""
     fused: bool = True
     """False gives the same model in plain JAX."""
+    inner_width: int | None = None
+    """Of the MLP; None for four times the width."""
 
 
 def shapes_of(config: Config) -> dict[str, tuple[int, ...]]:
-    width = config.width
+    width, inner = config.width, config.inner_width or 4 * config.width
     weights = {
         "wte": (config.vocab_size, width),
         "wpe": (config.positions, width),
@@ -47,8 +51,8 @@ def shapes_of(config: Config) -> dict[str, tuple[int, ...]]:
             f"h.{layer}.attn.c_attn": (width, 3 * width),
             f"h.{layer}.attn.c_proj": (width, width),
             f"h.{layer}.ln_2": (width,),
-            f"h.{layer}.mlp.c_fc": (width, 4 * width),
-            f"h.{layer}.mlp.c_proj": (4 * width, width),
+            f"h.{layer}.mlp.c_fc": (width, inner),
+            f"h.{layer}.mlp.c_proj": (inner, width),
         }
     biases = {f"{n}.bias": shape[-1:] for n, shape in weights.items() if n not in ("wte", "wpe")}
     return {f"{name}.weight": shape for name, shape in weights.items()} | biases
@@ -101,8 +105,8 @@ def loss(
       labels: the tokens, with -100 for any that should not be predicted, such as padding. Any
         other token outside the vocabulary gives NaN.
     """
-    tokens = jnp.asarray(tokens)
-    labels = tokens if labels is None else jnp.asarray(labels)
+    tokens = jnp.asarray(unwrapped(tokens))
+    labels = tokens if labels is None else jnp.asarray(unwrapped(labels))
     if not all(jnp.issubdtype(array.dtype, jnp.integer) for array in (tokens, labels)):
         raise TypeError(f"tokens are {tokens.dtype} and labels {labels.dtype}; pass integers")
     if (
@@ -116,7 +120,7 @@ def loss(
             f"pass both as (batch, length), with a length from 1 to {config.positions}"
         )
     check_parameters(parameters, config)
-    table, tokens, labels = parameters["wte.weight"], tokens.astype("int32"), labels.astype("int32")
+    table, tokens, labels = parameters["wte.weight"], _as_int32(tokens), _as_int32(labels)
     x = _hidden(parameters, _embedded(table, tokens, labels, config), config)
     # The last position has no label. Ignoring it keeps the rows whole, where a slice would copy.
     following = jnp.pad(labels[:, 1:], [(0, 0), (0, 1)], constant_values=-100)
@@ -133,6 +137,13 @@ def loss(
     )
 
 
+def _as_int32(tokens: jax.Array) -> jax.Array:
+    """One that int32 cannot hold becomes -1, which is outside any vocabulary too."""
+    narrow = tokens.astype("int32")
+    is_same = (narrow.astype(tokens.dtype) == tokens) & ((narrow < 0) == (tokens < 0))
+    return jnp.where(is_same, narrow, -1)
+
+
 def _embedded(table: jax.Array, tokens: jax.Array, labels: jax.Array, config: Config) -> jax.Array:
     is_known, sharding = (tokens >= 0) & (tokens < config.vocab_size), jax.typeof(tokens).sharding
     rows = (
@@ -140,7 +151,7 @@ def _embedded(table: jax.Array, tokens: jax.Array, labels: jax.Array, config: Co
         .at[jnp.where(is_known, tokens, 0)]
         .get(out_sharding=sharding if sharding.mesh.explicit_axes else None)
     )
-    return jnp.where((is_known | (labels == -100))[..., None], rows, jnp.nan).astype(config.dtype)
+    return nan_where((~is_known & (labels != -100))[..., None], rows).astype(config.dtype)
 
 
 def _hidden(parameters: Parameters, x: jax.Array, config: Config) -> jax.Array:

@@ -3,6 +3,8 @@
 import jax
 import jax.numpy as jnp
 
+from jax_ops._src.core.numerics import nan_where
+
 
 def add_layer_norm(
     x: jax.Array, stream: jax.Array, weight: jax.Array, bias: jax.Array, *, epsilon: float
@@ -19,5 +21,5 @@ def cross_entropy(x: jax.Array, table: jax.Array, labels: jax.Array, vocab_size:
     if len(table) > vocab_size:
         logits = jnp.where(jnp.arange(len(table))[None, None] < vocab_size, logits, -jnp.inf)
     chosen = jnp.take_along_axis(logits, jnp.where(is_known, labels, 0)[..., None], -1)[..., 0]
-    losses = jnp.where(is_known, jax.nn.logsumexp(logits, -1) - chosen, jnp.nan)
+    losses = nan_where(counts & ~is_known, jax.nn.logsumexp(logits, -1) - chosen)
     return jnp.where(counts, losses, 0).sum() / counts.sum().clip(1)
