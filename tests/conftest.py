@@ -1,5 +1,5 @@
+import hashlib
 import os
-import zlib
 from collections import defaultdict
 
 # Several workers share one GPU.
@@ -14,7 +14,7 @@ import pytest
 
 from tests.emulator import profiles
 
-jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_num_cpu_devices", 6)
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
@@ -37,7 +37,12 @@ def pytest_addoption(parser):
         "--part",
         default="1/1",
         metavar="I/N",
-        help="run only the Ith of N parts, each a fixed sample from all over the suite",
+        help="run only the Ith of N parts, each a sample from all over the suite",
+    )
+    parser.addoption(
+        "--seed",
+        default="",
+        help="any text, such as a commit, that chooses the parts, the variants and the mixtures",
     )
     parser.addoption(
         "--every-combination",
@@ -52,13 +57,16 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
+    def number(text):
+        return int.from_bytes(hashlib.sha256(f"{config.getoption('seed')}{text}".encode()).digest())
+
     if not config.getoption("every_combination"):
-        _share_out_variants(items)
+        _share_out_variants(items, number("variants"))
     part, parts = map(int, config.getoption("part").split("/"))
-    items[:] = [item for item in items if zlib.crc32(item.nodeid.encode()) % parts == part - 1]
+    items[:] = [item for item in items if number(item.nodeid) % parts == part - 1]
 
 
-def _share_out_variants(items):
+def _share_out_variants(items, first_turn):
     """Each operation meets every contract test, and the operations share out its variants."""
     variants = defaultdict(lambda: defaultdict(list))
     for item in items:
@@ -67,7 +75,7 @@ def _share_out_variants(items):
     dropped = {
         item
         for by_operation in variants.values()
-        for turn, own in enumerate(by_operation.values())
+        for turn, own in enumerate(by_operation.values(), first_turn)
         for number, item in enumerate(own)
         if (number + turn) % min(len(own), 4)
     }

@@ -6,6 +6,7 @@ import warnings
 import _jax_ops
 import jax
 import pytest
+from jax.experimental import compute_on
 
 import jax_ops
 from jax_ops._src.core import native
@@ -77,3 +78,23 @@ def test_a_gpu_gets_its_kernels_or_one_warning(op, platform):
     else:
         assert ["pip install" in str(warning.message) for warning in caught] == [True]
         assert "@jax_ops_" not in "".join(texts)
+
+
+def on_the_host(function):
+    decorate = getattr(compute_on, "compute_on2", compute_on.compute_on)  # Its name before 0.12.
+    return decorate(function, compute_type="device_host", out_memory_spaces=jax.memory.Space.Device)
+
+
+@every_operation
+def test_a_gpus_kernels_are_not_sent_to_the_host(op, monkeypatch):
+    monkeypatch.setattr(native, "has_kernels", lambda _: True)
+    arrays = op.arrays(dtype=F32)
+    assert "@jax_ops_" in lowered_for("cuda", lambda *a: gradient(op.ours)(*a), arrays)
+    for function in (on_the_host(gradient(op.ours)), gradient(on_the_host(op.ours))):
+        assert "@jax_ops_" not in lowered_for("cuda", function, arrays)
+
+
+@every_operation
+def test_a_call_that_is_sent_to_the_host(op):
+    arrays = op.arrays(dtype=F32)
+    assert_same(jax.jit(on_the_host(op.ours))(*arrays), jax.jit(op.reference)(*arrays), 1e-5)

@@ -24,7 +24,7 @@ every_mesh = pytest.mark.parametrize(
 
 
 def make_mesh(kinds):
-    return jax.make_mesh((2, 2), ("a", "b"), kinds, devices=jax.devices("cpu"))
+    return jax.make_mesh((2, 2), ("a", "b"), kinds, devices=jax.devices("cpu")[:4])
 
 
 def specs_of(op, rows, others=REPLICATED):

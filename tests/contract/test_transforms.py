@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from tests.contract import judge
 from tests.contract.operations import every_operation, gradient, scalar
 from tests.support import F32, assert_same, compile_with, kernels_in, run_with
 
@@ -137,44 +138,54 @@ def test_vmap_batches_only_the_results_that_depend_on_the_batch(op):
 def test_jvp_and_linearize(op):
     arrays, tangents = op.arrays(), op.arrays(seed=1)
 
-    def linearized(f, point):
-        results, linear = jax.linearize(f, *point)
+    def linearized(*point):
+        results, linear = jax.linearize(op.ours, *point)
         return results, linear(*tangents)
 
-    check(op, op.forward + op.differentiated, lambda f: lambda *a: jax.jvp(f, a, tangents), *arrays)
-    check(
-        op,
-        op.forward + op.differentiated,
-        lambda f: lambda *a: linearized(f, a),
-        *arrays,
+    function = jax.jit(op.reference)
+    for program in (lambda *point: jax.jvp(op.ours, point, tangents), linearized):
+        results, changes = run_with(op.forward + op.differentiated, program, *arrays)
+        assert_same(results, function(*arrays))
+        judge.assert_close(changes, judge.slope(function, arrays, tangents), judge.ACCURACY)
+
+
+@pytest.mark.parametrize("derivative", ["jacfwd", "jacrev", "jacfwd(grad)", "jacrev(grad)"])
+def test_jacobians(op, derivative):
+    """In float32, and large enough for XLA's CPU back end to fuse the sums over rows, where jaxlib
+    0.10.2 miscompiles some."""
+    arrays, directions = (op.arrays(rows=(8,), size=64, dtype=F32, seed=seed) for seed in (0, 1))
+    ours, plain = (gradient(f) if "grad" in derivative else f for f in (op.ours, op.reference))
+    jacobian = getattr(jax, derivative[:6])(
+        lambda *a: jax.tree.leaves(ours(*a)), range(len(arrays))
     )
-
-
-@pytest.mark.parametrize("jacobian", [jax.jacfwd, jax.jacrev])
-def test_jacobian(op, jacobian):
-    arrays = op.arrays(rows=(2,), size=5)
-    kernels = op.forward + op.differentiated if jacobian is jax.jacfwd else op.both
-
-    def transform(f):
-        return jacobian(lambda *a: (f(*a),) * 2, tuple(range(len(arrays))), has_aux=True)
-
-    check(op, kernels, transform, *arrays)
+    compiled = jax.jit(jacobian).lower(*arrays).compile()
+    assert derivative != "jacrev" or {*op.backward} <= {*kernels_in(compiled)}
+    found = [judge.along(of_result, directions) for of_result in compiled(*arrays)]
+    judge.assert_close(found, judge.slope(jax.jit(plain), arrays, directions), 1e-4)
 
 
 @pytest.mark.parametrize(
-    "derivative",
-    [
-        lambda f: jax.hessian(scalar(f), (0, 1)),
-        lambda f: gradient(gradient(f)),
-        lambda f: gradient(jax.jacfwd(f)),
-        lambda f: jax.jacfwd(gradient(jax.grad(scalar(f)))),
-    ],
-    ids=["hessian", "grad(grad)", "grad(jacfwd)", "third"],
+    "lower",
+    [gradient, lambda f: jax.jacfwd(f, (0, 1)), lambda f: gradient(jax.grad(scalar(f)))],
+    ids=["grad", "jacfwd", "grad(grad)"],
 )
-def test_higher_orders(op, derivative):
+def test_higher_orders(op, lower):
+    """Forward and reverse mode, each over a derivative."""
+    arrays, directions = (op.arrays(rows=(2,), size=4, seed=seed) for seed in (0, 1))
+    total = scalar(lower(op.ours))
+    forward, reverse = jax.jit(
+        lambda *a: (jax.jvp(total, a, directions)[1], jax.grad(total, range(len(a)))(*a))
+    )(*arrays)
+    expected = judge.slope(jax.jit(scalar(lower(op.reference))), arrays, directions)
+    judge.assert_close([forward, judge.along(reverse, directions)], [expected] * 2, 1e-5)
+
+
+def test_no_false_alarm_from_the_nan_debugger(op):
+    """Without `jit` it looks at every intermediate value."""
     arrays = op.arrays(rows=(2,), size=4)
-    ours, expected = (jax.jit(derivative(f))(*arrays) for f in (op.ours, op.reference))
-    assert_same(ours, expected, 1e-9)
+    with jax.debug_nans(True), jax.disable_jit():
+        found = [jax.jvp(gradient(op.ours), arrays, arrays), op.reference(*arrays)]
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(found))
 
 
 def test_a_gradient_can_be_transposed(op):
