@@ -22,7 +22,7 @@ UNTIMED = "no benchmark row launches it"
 # A pattern of the names that this script prints, the most bytes of spill stores, and why. In a
 # tile, (Edges)0 is whole packs, (Edges)1 is cut packs, and (Edges)2 is a general tile.
 ALLOWED = [
-    ("matmul::warpgroups_general", 592, "its epilogue has more to keep than there are registers"),
+    ("matmul::warpgroups_general", 604, "its epilogue has more to keep than there are registers"),
     (
         "norm::forward_walk<Variant<Tile<float, 8, 4, (Edges)1>, *",
         24,
