@@ -33,8 +33,25 @@ def test_a_mask_is_not_expanded(mask):
     )
 
 
-def test_a_weight_for_each_row_is_not_expanded():
-    assert mebibytes(jax_ops.rms_norm, like(N, N), like(N, 1)) < 64
+def test_a_mask_is_not_expanded_along_the_axes_that_stay():
+    types = like(64, 2048, 2048), like(64, 2048, 1, dtype=bool)
+    ours = mebibytes(lambda x, m: jax_ops.reduce(x, "sum", 0, where=m), *types)
+    assert ours < mebibytes(lambda x, m: x.sum(0, where=m), *types) + 64
+
+
+@pytest.mark.parametrize("batched", [lambda f: f, jax.vmap], ids=["whole", "vmap"])
+def test_what_is_constant_along_each_row_is_not_expanded(batched):
+    softmax = batched(lambda x, m: jax_ops.softmax(x, where=m))
+    assert mebibytes(softmax, like(N, N), like(N, 1, dtype=bool)) < 64
+    norm = batched(jax_ops.rms_norm)
+    assert mebibytes(norm, like(N, N), like(N, 1)) < 64
+
+    def pullback(f):
+        return lambda x, w, c: jax.vjp(f, x, w)[1](c)
+
+    types = like(N, N), like(N, 1), like(N, N)
+    plain = mebibytes(pullback(batched(jax_ops.reference.rms_norm)), *types)
+    assert mebibytes(pullback(norm), *types) < plain + 64
 
 
 @pytest.mark.parametrize(("axis", "width"), [(-1, 1024), (0, 4096)])

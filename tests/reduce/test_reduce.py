@@ -11,7 +11,7 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import jax_ops
-from jax_ops._src.core import layout
+from jax_ops._src.core import layout, reductions
 from tests.contract.operations import gradient
 from tests.contract.test_sharding import AUTO, EXPLICIT, every_mesh, make_mesh, place
 from tests.matmul.judge import OPS, exact_reduction
@@ -386,3 +386,13 @@ def test_a_mask_that_is_not_expanded_along_the_reduced_axes(monkeypatch, mask):
     monkeypatch.setattr(layout, "LARGEST_EXPANSION_BYTES", 0)
     rng = np.random.default_rng(0)
     check(normal(rng, (5, 3, 70)), None, where=rng.random(mask) < 0.7)
+
+
+@pytest.mark.parametrize("mask", [(5, 3, 1), (1, 1, 70)], ids=str)
+def test_a_mask_that_is_left_to_xla(monkeypatch, mask):
+    monkeypatch.setattr(layout, "LARGEST_EXPANSION_BYTES", 0)
+    rng = np.random.default_rng(0)
+    x, where = normal(rng, (5, 3, 70)), rng.random(mask) < 0.7
+    for name in reductions.PUBLIC:
+        found, exact = (m.reduce(x, name, 0, where=where) for m in (jax_ops, jax_ops.reference))
+        np.testing.assert_allclose(found, exact, rtol=1e-5, atol=1e-6)

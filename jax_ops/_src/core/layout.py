@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_ops._src.core.signature import Shape
+from jax_ops._src.core.signature import Arrays, Shape, Shaped
 
 LARGEST_EXPANSION_BYTES = 32 << 20
 """Of a mask or a parameter that broadcasts along an axis where a kernel needs it whole."""
@@ -42,15 +42,16 @@ class Rows:
         return tuple(range(self._first, self._first + len(self.axes)))
 
     def _expanded(self, array: jax.Array) -> Shape:
+        """One that is constant along the whole row stays so, and is left to `with_whole_rows`."""
+        if all(array.shape[axis] == 1 for axis in self.axes):
+            return array.shape
         return tuple(self.shape[a] if a in self.axes else n for a, n in enumerate(array.shape))
 
     def is_costly_to_gather(self, array: jax.Array) -> bool:
-        """A kernel would read a large copy of it, where plain JAX fuses the expansion."""
-        added = (math.prod(self._expanded(array)) - array.size) * array.dtype.itemsize
-        return isinstance(added, int) and added > LARGEST_EXPANSION_BYTES
+        return is_costly_to_expand(array, self._expanded(array))
 
     def gather(self, array: jax.Array) -> jax.Array:
-        """For an array of the full rank. It is expanded along the row, if it broadcasts there."""
+        """For an array of the full rank. It is expanded if it broadcasts along part of the row."""
         if (full := self._expanded(array)) != array.shape:  # `broadcast_to` refuses `reduced`.
             own = jax.typeof(array).sharding
             array = jax.lax.broadcast_in_dim(
@@ -78,6 +79,21 @@ class Rows:
 
     def scatter_statistic(self, array: jax.Array) -> jax.Array:
         return jnp.expand_dims(array, self.axes)
+
+
+def is_costly_to_expand(array: Shaped, shape: Shape) -> bool:
+    """A kernel would read a large copy of it, where plain JAX fuses the expansion."""
+    added = (math.prod(shape) - math.prod(array.shape)) * array.dtype.itemsize
+    return isinstance(added, int) and added > LARGEST_EXPANSION_BYTES
+
+
+def with_whole_rows(arrays: Arrays, width: int) -> Arrays | None:
+    """Expands those that are constant along the row, or gives None if that is costly. Only a
+    lowering can tell, since `vmap` multiplies the cost."""
+    shapes = {name: (*array.shape[:-1], width) for name, array in arrays.items()}
+    if any(is_costly_to_expand(arrays[name], shape) for name, shape in shapes.items()):
+        return None
+    return {name: jnp.broadcast_to(arrays[name], shape) for name, shape in shapes.items()}
 
 
 def as_in_memory(array: jax.Array, trailing: int) -> jax.Array:

@@ -91,6 +91,7 @@ def keeping_reduced(function: Callable[[Arrays], Arrays], axes: Axes, operands: 
     avals = {name: jax.typeof(operand) for name, operand in operands.items()}
     mesh = mesh_of(avals.values())
     reduced = frozenset().union(*(aval.sharding.spec.reduced for aval in avals.values()))
+    # Beside an automatic axis, JAX can neither broadcast a reduced array nor return the sum.
     if not reduced or any(mesh.shape[axis] > 1 for axis in mesh.auto_axes):
         return function(operands)
     assignment = explicit_assignment(axes, avals)

@@ -32,6 +32,23 @@ def launch(
     shapes = {name: a.shape[: len(leading)] for name, a in {**operands, **results}.items()}
     first = len(leading) - options.trailing
     whole = jnp.broadcast_shapes(*shapes.values())
+
+    def by_xla() -> Arrays:
+        found = plain()
+        return {
+            n: jnp.broadcast_to(found[n], like.shape).astype(like.dtype)
+            for n, like in results.items()
+        }
+
+    parameters = layout.with_whole_rows(
+        {n: operands[n] for n in PARAMETERS if n in operands}, length
+    )
+    gradients = (like for name, like in results.items() if name in _PARAMETER_GRADIENTS)
+    if parameters is None or any(
+        layout.is_costly_to_expand(like, (*like.shape[:-1], length)) for like in gradients
+    ):
+        return by_xla()
+    operands = operands | parameters
     if math.prod(whole[first:]) == 1:
         return _along_rows(target, operands, results, shapes, length, options, platform)
 
@@ -48,11 +65,7 @@ def launch(
         or lacks_cotangent
         or not all(suits(*each) for each in shapes.items())
     ):
-        found = plain()  # XLA too reads the columns as they lie.
-        return {
-            n: jnp.broadcast_to(found[n], like.shape).astype(like.dtype)
-            for n, like in results.items()
-        }
+        return by_xla()  # It too reads the columns as they lie.
     return _down_columns(target, operands, results, whole, length, options, platform)
 
 

@@ -106,8 +106,8 @@ def _pullback(
         wanted = {name: like for name, like in wanted.items() if name in ADDENDS}
 
     def gradient(name: str) -> Gradient:
-        *leading, _ = wanted[name].shape
-        shared = (axis - len(leading) - 1 for axis, size in enumerate(leading) if size == 1)
+        shape = wanted[name].shape
+        shared = (axis - len(shape) for axis, size in enumerate(shape) if size == 1)
         return Gradient(f"d_{name}", wanted[name].dtype, (*shared,))
 
     # Without dropout x and residual have one gradient, written twice only if their types differ.

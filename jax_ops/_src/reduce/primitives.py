@@ -82,7 +82,7 @@ def _forward(
     is_alone = {*axes} <= {*run} and shard.assignment.keys().isdisjoint(options.labels)
     fields = reductions.fields_of(results)
     has_ties = "where" in operands and not {*fields}.isdisjoint(reductions.INDICES)
-    if is_alone and reduction.parts == 1 and not has_ties:
+    if is_alone and reduction.parts == 1 and not (has_ties or reduction.is_plain):
         return {n: a.reshape(results[n].shape) for n, a in reduction.finished(results).items()}
 
     def as_parts(name: str, field: jax.Array) -> jax.Array:

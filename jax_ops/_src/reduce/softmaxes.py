@@ -101,7 +101,10 @@ def _launch(
     operands: Arrays, results: Mapping[str, Shaped], options: SoftmaxOptions, shard: Shard
 ) -> Arrays:
     if not _is_down_columns(operands["x"], options):
-        return _call("softmax", operands, results, options, shard)
+        if whole := layout.with_whole_rows(operands, operands["x"].shape[-1]):
+            return _call("softmax", whole, results, options, shard)
+        found = _plain(operands, results, options)
+        return {name: found[name] for name in results}
     # The reduction's kernel reads the columns as they lie, and XLA's pass over them does too.
     stored = {name: layout.as_in_memory(a, options.trailing) for name, a in operands.items()}
     axis = operands["x"].ndim - 1 - options.trailing
@@ -117,9 +120,11 @@ def _launch(
 def _launch_backward(
     operands: Arrays, results: Mapping[str, Shaped], options: SoftmaxOptions, shard: Shard
 ) -> Arrays:
-    if _is_down_columns(results["d_x"], options):
+    along_row = {name: array for name, array in operands.items() if name not in _STATISTICS}
+    whole = layout.with_whole_rows(along_row, operands["x"].shape[-1])
+    if whole is None or _is_down_columns(results["d_x"], options):
         return {"d_x": _plain_backward(operands, (), options)["d_x"].astype(options.dtype)}
-    return _call("softmax_backward", operands, results, options, shard)
+    return _call("softmax_backward", operands | whole, results, options, shard)
 
 
 def _signature(options: SoftmaxOptions) -> Signature:
