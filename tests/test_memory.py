@@ -35,8 +35,9 @@ def test_a_mask_is_not_expanded(mask):
 
 def test_a_mask_is_not_expanded_along_the_axes_that_stay():
     types = like(64, 2048, 2048), like(64, 2048, 1, dtype=bool)
-    ours = mebibytes(lambda x, m: jax_ops.reduce(x, "sum", 0, where=m), *types)
-    assert ours < mebibytes(lambda x, m: x.sum(0, where=m), *types) + 64
+    for name in ("sum", "var"):
+        ours = mebibytes(lambda x, m, name=name: jax_ops.reduce(x, name, 0, where=m), *types)
+        assert ours < mebibytes(lambda x, m, name=name: getattr(x, name)(0, where=m), *types) + 64
 
 
 @pytest.mark.parametrize("batched", [lambda f: f, jax.vmap], ids=["whole", "vmap"])

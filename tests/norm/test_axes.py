@@ -136,3 +136,16 @@ def test_sharded_images_stay_sharded(kinds):
         compiled = compile_with(["norm"], lambda *a: jax_ops.layer_norm(*a, axis=1), *placed)
     assert collectives(compiled) == set()
     assert_same(compiled(*placed), jax_ops.reference.layer_norm(x, weight, axis=1))
+
+
+@pytest.mark.parametrize("weight", [(1, 1, 3), (2, 5, 3), (5,)], ids=str)
+def test_a_shared_x_beside_a_batch_of_residuals(weight):
+    """XLA makes this gradient for all but the last weight."""
+    rng = np.random.default_rng(0)
+    x, residuals, weight = (rng.standard_normal(s) for s in ((2, 5, 3), (3, 2, 5, 3), weight))
+
+    def loss(x, residual):
+        return jax.numpy.sin(jax_ops.add_rms_norm(x, residual, weight, axis=1)[0]).sum()
+
+    found = jax.grad(lambda x: jax.vmap(loss, (None, 0))(x, residuals).sum())(x)
+    np.testing.assert_allclose(found, sum(jax.grad(loss)(x, each) for each in residuals), 1e-10)

@@ -135,3 +135,14 @@ def test_the_mask_is_random_and_follows_its_key():
         assert (first & other).mean() == pytest.approx(0.75**2, abs=0.005)
     assert not mask_of(KEY, 1.0).any()
     assert mask_of(None, 0.0).all()
+
+
+def test_the_tangent_of_a_bias_that_is_constant_along_the_row():
+    x, bias = np.ones((2, 8)), np.zeros((2, 1))
+
+    def total(bias):
+        options = {"x_bias": bias, "dropout_rate": 0.5, "dropout_key": jax.random.key(0)}
+        return jax_ops.add_rms_norm(x, 0 * x, **options)[1]
+
+    tangent = jax.jvp(total, (bias,), (bias + 1,))[1]
+    np.testing.assert_allclose(tangent, total(bias + 1) - total(bias))

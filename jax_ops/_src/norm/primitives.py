@@ -56,11 +56,19 @@ def _forward(
     return launch("norm", operands, results, options, shard.platform, plain)
 
 
+def _gradient(name: str, like: Shaped) -> Gradient:
+    summed = (axis - len(like.shape) for axis, size in enumerate(like.shape) if size == 1)
+    return Gradient(name, like.dtype, (*summed,))
+
+
 def _backward(
     operands: Arrays, results: Mapping[str, Shaped], options: BackwardOptions, shard: Shard
 ) -> Arrays:
     def run(arrays: Arrays, wanted: Mapping[str, Shaped]) -> Arrays:
-        plain = functools.partial(reference.backward, arrays, wanted, options)
+        gradients = tuple(_gradient(name, like) for name, like in wanted.items())
+        plain = functools.partial(
+            reference.backward, arrays, wanted, options._replace(gradients=gradients)
+        )
         return launch("norm_backward", arrays, wanted, options.forward, shard.platform, plain)
 
     # The kernels write a row of x's gradient for each row of the cotangent. Where a batch shares x
@@ -106,9 +114,7 @@ def _pullback(
         wanted = {name: like for name, like in wanted.items() if name in ADDENDS}
 
     def gradient(name: str) -> Gradient:
-        shape = wanted[name].shape
-        shared = (axis - len(shape) for axis, size in enumerate(shape) if size == 1)
-        return Gradient(f"d_{name}", wanted[name].dtype, (*shared,))
+        return _gradient(f"d_{name}", wanted[name])
 
     # Without dropout x and residual have one gradient, written twice only if their types differ.
     source = {name: name for name in wanted}

@@ -63,6 +63,10 @@ def pushforward(
     normalized, inv_std = _normalized(saved, options), saved["inv_std"]
     results, terms = {}, {}
     if any(name in d for name in ADDENDS):
+        if "x_bias" in d:  # It may be constant along the row, which dropout is not.
+            d["x_bias"] = jnp.broadcast_to(
+                d["x_bias"], (*d["x_bias"].shape[:-1], normalized.shape[-1])
+            )
         results["total"] = change = _total(d, saved, options)
         results["mean"] = row_mean(change)
         if options.center:

@@ -44,11 +44,13 @@ class Reduction:
 
         self._operands = {name: in_three(name, array) for name, array in operands.items()}
         self._length, self._columns = self._operands["x"].shape[-2:]
-        mask = operands.get("where")
-        self.is_plain = mask is not None and layout.is_costly_to_expand(
-            mask, expanded("where", mask)
+        self.is_plain = (
+            native.runs_gpu_kernels(platform)
+            and "where" in operands
+            and layout.is_costly_to_expand(operands["where"], expanded("where", operands["where"]))
         )
-        """Whether XLA makes the fields, since it fuses the mask's expansion into its own pass."""
+        """Whether XLA makes the fields. On a GPU it fuses the mask's expansion into its own pass,
+        but on the CPU it would hold more than the expanded mask."""
         self.parts: int = (
             1
             if self.is_plain
