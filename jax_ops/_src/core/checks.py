@@ -18,6 +18,12 @@ def accumulator(dtype: DType) -> DType:
     return np.dtype(np.float64 if dtype == np.float64 else np.float32)
 
 
+def widened(dtype: DType) -> DType:
+    """float32 for a narrower float, and any other type as it is."""
+    is_narrow = jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
+    return np.dtype(np.float32) if is_narrow else dtype
+
+
 def promote(*dtypes: DType) -> DType:
     """Promotion among the floats, which holds under `jax_numpy_dtype_promotion="strict"` too."""
     if len(set(dtypes)) == 1:

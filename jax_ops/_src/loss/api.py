@@ -7,9 +7,9 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_ops._src.core import checks, twin
 from jax_ops._src.core.naming import named
+from jax_ops._src.core.precision import multiplied_as
 from jax_ops._src.loss import arguments, primitives
 from jax_ops._src.loss.reference import LossOptions
-from jax_ops._src.matmul.arguments import multiplied_as
 from jax_ops._src.matmul.reference import ProductOptions
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from jax_ops._src.core import checks, packed, reductions, twin
 from jax_ops._src.core.checks import DType
 from jax_ops._src.core.operation import Operation, Options
+from jax_ops._src.core.precision import multiplied_as
 from jax_ops._src.core.signature import Arrays, Shape
 from jax_ops._src.core.unary import UNARY
 from jax_ops._src.matmul import normalized, primitives
@@ -18,14 +19,6 @@ from jax_ops._src.matmul.reference import ProductOptions
 
 _INTEGERS = (jnp.dtype("int8"), jnp.dtype("int4"))
 _RENAMED = {"norm_weight": "weight", "norm_bias": "offset"}
-_Preset = jax.lax.DotAlgorithmPreset
-_ROUNDED_TO = {_Preset.BF16_BF16_F32: "bfloat16", _Preset.F16_F16_F32: "float16"}
-_NOT_EXACT = (
-    jax.lax.Precision.DEFAULT,
-    jax.lax.Precision.HIGH,
-    _Preset.DEFAULT,
-    _Preset.TF32_TF32_F32,
-)
 
 
 class Call(NamedTuple):
@@ -113,34 +106,6 @@ def _operand_dtype(a: jax.Array, b: jax.Array) -> DType:
             )
     floats = [array.dtype for array in (a, b) if array.dtype in checks.FLOATS]
     return checks.promote(*floats) if floats else np.dtype(np.int8)
-
-
-def multiplied_as(dtype: DType, precision: Any) -> tuple[DType, bool]:
-    """What operands of `dtype` are rounded to, and whether they are float32 with no TF32."""
-    rounded_to, exact = _read_precision(precision)
-    dtype = jnp.dtype(rounded_to) if rounded_to and dtype == np.float32 else dtype
-    return dtype, exact and dtype == np.float32
-
-
-def _read_precision(precision: Any) -> tuple[str | None, bool]:
-    """What float32 operands are first rounded to, if anything, and whether TF32 is ruled out."""
-    chosen = jax.config.jax_default_matmul_precision if precision is None else precision  # type: ignore[attr-defined]
-    if isinstance(chosen, tuple | list) and len(chosen) == 2:
-        return None, any(_read_precision(each)[1] for each in chosen)
-    if isinstance(chosen, jax.lax.DotAlgorithm):
-        name = jnp.dtype(chosen.lhs_precision_type).name
-        is_rounded = name in _ROUNDED_TO.values() and chosen.num_primitive_operations == 1
-        return name if is_rounded else None, True
-    if not isinstance(chosen, _Preset):
-        try:
-            is_preset = isinstance(chosen, str) and chosen in _Preset.__members__
-            chosen = _Preset.__members__[chosen] if is_preset else jax.lax.Precision(chosen)
-        except (TypeError, ValueError):
-            raise ValueError(
-                f"precision is {precision!r}; pass None, 'default', 'high', 'highest', "
-                "a jax.lax.Precision or a jax.lax.DotAlgorithmPreset"
-            ) from None
-    return _ROUNDED_TO.get(chosen), chosen not in _NOT_EXACT
 
 
 def _product_shape(operands: Arrays, options: ProductOptions) -> Shape:

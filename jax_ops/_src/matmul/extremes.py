@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax_ops._src.core import reductions
 from jax_ops._src.core.backward import cotangents_in
 from jax_ops._src.core.layout import places
+from jax_ops._src.core.scatter import segment_sum
 from jax_ops._src.core.signature import Arrays, Shape, Shaped, sum_to
 from jax_ops._src.core.unary import UNARY
 from jax_ops._src.matmul import reference
@@ -82,26 +83,6 @@ def _of_one(result: str, chunk: Chunk) -> Arrays:
         if options.reduced not in options.axes_of(name):
             return depth_last(name, sum_to(values.sum(-2), (*table, *depth)))
         at = tuple(index.ravel() for index in at)
-        return depth_last(name, _segment_sum(values.reshape(math.prod(shape), *depth), at, table))
+        return depth_last(name, segment_sum(values.reshape(math.prod(shape), *depth), at, table))
 
     return {name: scatter(name, like) for name, like in results.items()}
-
-
-def _segment_sum(values: jax.Array, at: tuple[jax.Array, ...], table: Shape) -> jax.Array:
-    """Sorted, scanned and stored once, because a GPU's scatter-add gives other bits in each run."""
-    places = jnp.arange(len(values), dtype=jnp.int32)
-    keys = [index for index, size in zip(at, table, strict=True) if size > 1] or [at[0]]
-    *keys, order = jax.lax.sort((*keys, places), num_keys=len(keys))
-    is_last = jnp.append(jnp.stack([key[1:] != key[:-1] for key in keys]).any(0), True)
-    segments = jnp.cumsum(jnp.roll(is_last, 1), dtype=jnp.int32)
-
-    def add_earlier(level: jax.Array, sums: jax.Array) -> jax.Array:
-        earlier = places - (1 << level)
-        shares_segment = (earlier >= 0) & (segments[earlier.clip(0)] == segments)
-        shares_segment = jnp.expand_dims(shares_segment, tuple(range(1, sums.ndim)))
-        return sums + jnp.where(shares_segment, sums[earlier.clip(0)], 0)
-
-    levels = (len(values) - 1).bit_length()
-    sums = jax.lax.fori_loop(jnp.int32(0), jnp.int32(levels), add_earlier, values[order])
-    last_only = tuple(jnp.where(is_last, i[order], n) for i, n in zip(at, table, strict=True))
-    return jnp.zeros(table + values.shape[1:], values.dtype).at[last_only].set(sums, mode="drop")

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax_ops._src.core import native
 from jax_ops._src.core.layout import places
 from jax_ops._src.core.numerics import nan_where
+from jax_ops._src.core.ranking import UNFILLED, merged
 from jax_ops._src.core.signature import Arrays
 from jax_ops._src.matmul import kernel
 from jax_ops._src.matmul.chunks import Chunk, over_chunks
@@ -48,7 +49,7 @@ def _measured(whole: Chunk, indices: jax.Array) -> Arrays:
     def measure(chunk: Chunk) -> Arrays:
         named = chunk.operands["indices"]
         values = reference.nearness(reference.distances_to(chunk.operands, named, whole.options))
-        return {"values": jnp.where(named == reference.UNFILLED, -jnp.inf, values)}
+        return {"values": jnp.where(named == UNFILLED, -jnp.inf, values)}
 
     results = {"values": jax.ShapeDtypeStruct(indices.shape, whole.options.wide)}
     chunk = whole._replace(operands=whole.operands | {"indices": indices}, results=results)
@@ -58,7 +59,7 @@ def _measured(whole: Chunk, indices: jax.Array) -> Arrays:
 
 def from_nearness(found: Arrays) -> jax.Array:
     values = found["values"]
-    is_nan = (values == -jnp.inf) & (found["indices"] != reference.UNFILLED)
+    is_nan = (values == -jnp.inf) & (found["indices"] != UNFILLED)
     return nan_where(is_nan, jnp.where(values > jnp.finfo(values.dtype).min, values, -jnp.inf))
 
 
@@ -149,13 +150,13 @@ def _filtered(whole: Chunk, k: int, candidates: int, platform: str) -> Arrays:
         platform,
         corner,
     )
-    found = selection.merged(_measured(whole, scored["indices"]), k)
+    found = merged(_measured(whole, scored["indices"]), k)
 
     others_from = least_query - 2 * scored["values"][..., -1]
     farthest = -found["values"][..., -1]
     is_in_range = (query_norms < 1e30) & (farthest < 1e37)  # float32 has not overflowed.
     certified = is_in_range & (farthest + 1e-30 < others_from.astype(options.wide))
-    certified |= scored["indices"][..., -1] == reference.UNFILLED
+    certified |= scored["indices"][..., -1] == UNFILLED
     return _rescanned(whole, found, certified, platform)
 
 
@@ -182,7 +183,7 @@ def _rescanned(whole: Chunk, found: Arrays, certified: jax.Array, platform: str)
             found["values"].shape[-1],
             platform,
         )
-        to = jnp.where(of_rows(certified[..., None]), reference.UNFILLED, rows)[..., 0]
+        to = jnp.where(of_rows(certified[..., None]), UNFILLED, rows)[..., 0]
         at = (*(places(to.shape, axis) for axis in range(to.ndim - 1)), to)
         return start + length, {n: found[n].at[at].set(again[n], mode="drop") for n in found}
 

@@ -9,12 +9,13 @@ from jax_ops._src.core import derivatives
 from jax_ops._src.core.backward import Backward
 from jax_ops._src.core.operation import Operation
 from jax_ops._src.core.partitioning import Shard
+from jax_ops._src.core.ranking import UNFILLED, merged
 from jax_ops._src.core.signature import Arrays, Result, Shaped, Signature
 from jax_ops._src.matmul import extremes, launch, primitives
 from jax_ops._src.matmul.chunks import Chunk
 from jax_ops._src.matmul.reference import negated
 from jax_ops._src.search import neighbors, reference, selection
-from jax_ops._src.search.reference import UNFILLED, TopOptions
+from jax_ops._src.search.reference import TopOptions
 
 
 def _signature(options: TopOptions) -> Signature:
@@ -44,7 +45,7 @@ def _forward(
         indices = found["indices"]
         found["indices"] = jnp.where(indices == UNFILLED, UNFILLED, indices + corner["n"])
         found = {name: shard.gather("n", part, part.ndim - 1) for name, part in found.items()}
-        found = selection.merged(found, options.k)
+        found = merged(found, options.k)
     if product.differences:
         found["values"] = neighbors.from_nearness(found)
     found = reference.as_returned(found, shard.sizes["n"], options)

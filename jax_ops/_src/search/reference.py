@@ -5,14 +5,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from jax_ops._src.core.reductions import NO_INDEX
+from jax_ops._src.core.ranking import UNFILLED, top_k
 from jax_ops._src.core.signature import Arrays
 from jax_ops._src.matmul.reference import WHOLE, Corner, ProductOptions, negated, values_and_mask
-
-UNFILLED = np.int32(NO_INDEX)
-"""The index of a place that nothing fills, until the whole axis's size replaces it."""
 
 
 class TopOptions(NamedTuple):
@@ -25,14 +21,6 @@ def nearness(negated_squares: jax.Array) -> jax.Array:
     """As in cc/ops/matmul/arguments.h: NaN ranks after every distance."""
     bounded = negated_squares.clip(jnp.finfo(negated_squares.dtype).min)
     return jnp.where(jnp.isnan(negated_squares), -jnp.inf, bounded)
-
-
-def rank_of(values: jax.Array) -> jax.Array:
-    """Integers in the order of the values, as in cc/core/ranked.h."""
-    values = jax.lax.stop_gradient(values)
-    bits = jax.lax.bitcast_convert_type(values, f"int{8 * values.dtype.itemsize}")
-    limits = np.iinfo(bits.dtype)
-    return jnp.where(jnp.isnan(values), limits.max, jnp.where(bits < 0, limits.min - bits, bits))
 
 
 def distances_to(operands: Arrays, indices: jax.Array, options: ProductOptions) -> jax.Array:
@@ -49,13 +37,7 @@ def distances_to(operands: Arrays, indices: jax.Array, options: ProductOptions) 
 
 def select(operands: Arrays, k: int, options: ProductOptions, corner: Corner = WHOLE) -> Arrays:
     values, mask = values_and_mask(operands, options, corner)
-    values = nearness(values) if options.differences else values
-    ranks = rank_of(values)
-    lowest = np.iinfo(ranks.dtype).min
-    ranks, indices = jax.lax.top_k(ranks if mask is None else jnp.where(mask, ranks, lowest), k)
-    indices = jnp.where(ranks == lowest, UNFILLED, indices)
-    chosen = jnp.take_along_axis(values, indices, -1, mode="clip")
-    return {"values": jnp.where(ranks == lowest, -jnp.inf, chosen), "indices": indices}
+    return top_k(nearness(values) if options.differences else values, mask, k)
 
 
 def as_returned(found: Arrays, columns: Any, options: TopOptions) -> Arrays:

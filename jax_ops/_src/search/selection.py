@@ -4,18 +4,12 @@ import jax
 import jax.numpy as jnp
 
 from jax_ops._src.core import native
+from jax_ops._src.core.ranking import merged
 from jax_ops._src.core.signature import Arrays
 from jax_ops._src.matmul import kernel, launch
 from jax_ops._src.matmul.chunks import Chunk, over_chunks
 from jax_ops._src.matmul.reference import Corner, ProductOptions
 from jax_ops._src.search import reference
-
-
-def merged(found: Arrays, k: int) -> Arrays:
-    """The k best of each row's candidates, in order."""
-    keys = ~reference.rank_of(found["values"]), found["indices"]
-    _, indices, values = jax.lax.sort((*keys, found["values"]), num_keys=2, is_stable=False)
-    return {"values": values[..., :k], "indices": indices[..., :k]}
 
 
 def chunk_for(operands: Arrays, k: int, options: ProductOptions, corner: Corner) -> Chunk:
