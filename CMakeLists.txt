@@ -49,3 +49,7 @@ set_source_files_properties(cc/module.cc PROPERTIES
 
 configure_file(cc/build_facts.h.in build_facts.h @ONLY)
 install(TARGETS _jax_ops LIBRARY DESTINATION .)
+# What the kernels that are compiled at run time include.
+install(DIRECTORY cc/core DESTINATION _jax_ops_include)
+install(DIRECTORY cc/gpu/device DESTINATION _jax_ops_include/gpu)
+install(DIRECTORY cc/ops/pairs/device DESTINATION _jax_ops_include/ops/pairs)

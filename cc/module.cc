@@ -6,7 +6,7 @@
 
 #include "build_facts.h"
 #include "cpu/instruction_sets.h"
-#include "gpu/device.h"
+#include "gpu/host/device.h"
 #include "ops/blocks/handlers.h"
 #include "ops/blocks/plan.h"
 #include "ops/elementwise/arrangement.h"
@@ -15,6 +15,8 @@
 #include "ops/matmul/plan.h"
 #include "ops/norm/handlers.h"
 #include "ops/norm/plan.h"
+#include "ops/pairs/bytecode.h"
+#include "ops/pairs/handlers.h"
 #include "ops/reduce/handlers.h"
 #include "ops/reduce/plan.h"
 
@@ -30,11 +32,18 @@ nb::list targets() {
   elementwise::add_targets(targets);
   matmul::add_targets(targets);
   norm::add_targets(targets);
+  pairs::add_targets(targets);
   reduce::add_targets(targets);
 
   nb::list list;
   for (const xla::Target& target : targets) {
-    list.append(nb::make_tuple(target.name, target.platform, nb::capsule(target.handler)));
+    nb::object handlers = nb::capsule(target.handler);
+    if (target.initializer) {
+      nb::dict stages;
+      stages["initialize"] = nb::capsule(target.initializer), stages["execute"] = handlers;
+      handlers = stages;
+    }
+    list.append(nb::make_tuple(target.name, target.platform, handlers));
   }
   return list;
 }
@@ -93,6 +102,9 @@ NB_MODULE(_jax_ops, module) {
              "row_bytes"_a, "k"_a);
   module.def("matmul_list_bytes", matmul::list_bytes, "groups"_a, "rows"_a, "splits"_a, "k"_a,
              "accumulator_bytes"_a, "operand_bytes"_a);
+  module.attr("pairs_opcodes") =
+      std::vector<std::string>(std::begin(pairs::kOpcodeNames), std::end(pairs::kOpcodeNames));
+  module.attr("pairs_cpu_tile") = nb::make_tuple(pairs::kTileVectors, pairs::kTileColumns);
   module.def("reduce_parts", reduce::parts, "gpu"_a, "groups"_a, "length"_a, "inner"_a);
   module.def("softmax_workspace_bytes", reduce::softmax_workspace_bytes, "rows"_a, "width"_a,
              "accumulator_bytes"_a);

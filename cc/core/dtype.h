@@ -1,8 +1,6 @@
 // Element types, at run time and at compile time.
 #pragma once
 
-#include <type_traits>
-
 #include "core/portable.h"
 
 namespace jax_ops {

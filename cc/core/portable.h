@@ -1,7 +1,18 @@
 // Marks the functions that host and device code share.
 #pragma once
 
+// The run-time compilers have no standard library.
+#if defined(__CUDACC_RTC__) || defined(__HIPCC_RTC__)
+#define JAX_OPS_RUN_TIME
+#else
 #include <cstdint>
+#endif
+
+// NVRTC lacks these two of the other compilers' built-ins.
+#ifdef __CUDACC_RTC__
+#define __builtin_memcpy memcpy
+#define __builtin_huge_valf() __builtin_bit_cast(float, 0x7f800000u)
+#endif
 
 // The vendor header defines these for device code, and so comes first in every kernel file.
 #ifndef JAX_OPS_SHARED
@@ -12,11 +23,35 @@
 
 namespace jax_ops {
 
-using std::int64_t;
-using std::uint16_t;
-using std::uint32_t;
-using std::uint64_t;
-using std::uint8_t;
+#ifdef JAX_OPS_RUN_TIME
+using int8_t = signed char;
+using int16_t = short;
+using int32_t = int;
+using int64_t = long;
+using uint8_t = unsigned char;
+using uint16_t = unsigned short;
+using uint32_t = unsigned;
+using uint64_t = unsigned long;
+#else
+using std::int16_t, std::int32_t, std::int64_t, std::int8_t;
+using std::uint16_t, std::uint32_t, std::uint64_t, std::uint8_t;
+#endif
+
+template <class A, class B>
+constexpr bool kIsSame = false;
+template <class A>
+constexpr bool kIsSame<A, A> = true;
+
+template <bool kHolds, class Then, class Else>
+struct Choice {
+  using Type = Then;
+};
+template <class Then, class Else>
+struct Choice<false, Then, Else> {
+  using Type = Else;
+};
+template <bool kHolds, class Then, class Else>
+using Conditional = typename Choice<kHolds, Then, Else>::Type;
 
 template <class T>
 JAX_OPS_SHARED constexpr T min(T a, T b) {

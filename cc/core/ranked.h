@@ -1,8 +1,6 @@
 // A value and its place, ordered as a top-k ranks them, and heaps of them.
 #pragma once
 
-#include <type_traits>
-
 #include "core/portable.h"
 
 namespace jax_ops {
@@ -10,14 +8,14 @@ namespace jax_ops {
 // NaN ranks first, the two zeros are equal, and among equals the lower index wins.
 template <class Acc>
 struct alignas(2 * sizeof(Acc)) Ranked {
-  using Bits = std::conditional_t<sizeof(Acc) == 8, uint64_t, uint32_t>;
+  using Bits = Conditional<sizeof(Acc) == 8, uint64_t, uint32_t>;
   // A larger key is a better rank.
-  using Key = std::conditional_t<sizeof(Acc) == 8, unsigned __int128, uint64_t>;
+  using Key = Conditional<sizeof(Acc) == 8, unsigned __int128, uint64_t>;
 
   Acc value;
-  std::make_signed_t<Bits> index;
+  Conditional<sizeof(Acc) == 8, int64_t, int32_t> index;
 
-  JAX_OPS_SHARED static Ranked unfilled() { return {-__builtin_huge_valf(), INT32_MAX}; }
+  JAX_OPS_SHARED static Ranked unfilled() { return {-__builtin_huge_valf(), 0x7fffffff}; }
 
   JAX_OPS_SHARED bool outranks(const Ranked& other) const {
     const bool ties = value == other.value || (value != value && other.value != other.value);
@@ -41,6 +39,30 @@ struct alignas(2 * sizeof(Acc)) Ranked {
 
  private:
   static constexpr Bits kSign = Bits{1} << (8 * sizeof(Bits) - 1);
+};
+
+// A row of results, as a list of entries.
+template <class Acc>
+struct BestRow {
+  Acc* values;
+  int* indices;
+
+  JAX_OPS_SHARED Ranked<Acc> get(uint32_t i) const { return {values[i], indices[i]}; }
+  JAX_OPS_SHARED void set(uint32_t i, Ranked<Acc> entry) const {
+    values[i] = entry.value, indices[i] = static_cast<int>(entry.index);
+  }
+};
+
+// A GPU's workspace for the k best. Each block has its own part, with a list for each thread of
+// each row.
+struct BestSpace {
+  int k;  // 0 if they are not wanted.
+  void* lists;
+  uint32_t block_entries, pitch;
+
+  // How many entries a row may keep when its lists are shrunk, and how many make one list too long.
+  JAX_OPS_SHARED int kept() const { return k + k / 4; }
+  JAX_OPS_SHARED int crowded() const { return kept() + 8; }
 };
 
 // A binary heap in a `List`, which has `get(i)` and `set(i, entry)`.
@@ -72,6 +94,15 @@ struct Heap {
   }
 
   JAX_OPS_SHARED void pop() { --size, replace(0, list.get(size)); }
+
+  // Empties the heap, and leaves in its list what was on top last.
+  JAX_OPS_SHARED void sort() {
+    while (size > 1) {
+      const auto top = list.get(0);
+      pop();
+      list.set(size, top);
+    }
+  }
 };
 
 }  // namespace jax_ops

@@ -55,12 +55,13 @@ struct LogSumExp {
   JAX_OPS_SHARED static LogSumExp identity() { return {Math::splat(-Math::kLargest), V{}}; }
 
   // Before values of which `largest` is the largest. Neither NaN nor infinity moves the level, so
-  // they reach the sum as they are.
-  JAX_OPS_SHARED void make_room(V largest) {
+  // they reach the sum as they are. It gives the factor by which the sum has shrunk.
+  JAX_OPS_SHARED V make_room(V largest) {
     const V top = Math::splat(Math::kLargest);
     const V next = largest > level ? (largest < top ? largest : top) : level;
-    sum *= Math::exp(level - next);
-    level = next;
+    const V factor = Math::exp(level - next);
+    sum *= factor, level = next;
+    return factor;
   }
 
   JAX_OPS_SHARED void merge(const LogSumExp& other) {

@@ -1,9 +1,11 @@
 // The unary functions that operations take by name, in the order of jax_ops/_src/core/unary.py.
 #pragma once
 
-#include <math.h>
-
 #include "core/portable.h"
+
+#ifndef JAX_OPS_RUN_TIME
+#include <math.h>
+#endif
 
 namespace jax_ops {
 

@@ -33,6 +33,14 @@ class Call {
     return index < 0 ? Buffer{} : decode(*checked(results_.get<ffi::AnyBuffer>(index)));
   }
 
+  // The operands, and then the results.
+  int buffers() const { return operands_.size() + results_.size(); }
+
+  Buffer buffer(size_t number) const {
+    if (number < operands_.size()) return decode(checked(operands_.get<ffi::AnyBuffer>(number)));
+    return decode(*checked(results_.get<ffi::AnyBuffer>(number - operands_.size())));
+  }
+
   Buffer first_result() const { return decode(*checked(results_.get<ffi::AnyBuffer>(0))); }
 
   template <class T>

@@ -1,12 +1,13 @@
 // Turns an operation into FFI handlers. An operation is a type with `kName`, `decode(Call)`,
-// `run_cpu(arguments, Pool)` and `run_gpu(arguments, Stream)`.
+// `run_cpu(arguments, Pool)` and `run_gpu(arguments, Stream)`. `add_targets` may be given another
+// type, whose `run(Call)` readies a GPU's call before any graph is captured.
 #pragma once
 
 #include <exception>
 
 #include "build_facts.h"
 #include "cpu/parallel.h"
-#include "gpu/device.h"
+#include "gpu/host/device.h"
 #include "xla/call.h"
 #include "xla/target.h"
 
@@ -26,7 +27,7 @@ class XlaPool final : public cpu::Pool {
 
 // `Context` is what XLA adds to the call for `Op::run`: a thread pool, a stream, or for the
 // emulator nothing.
-template <class Op, class... Context>
+template <ffi::ExecutionStage kStage, class Op, class... Context>
 XLA_FFI_Error* handle(XLA_FFI_CallFrame* frame) {
   constexpr auto run = [](auto operands, auto results, auto attributes, auto... context) {
     try {
@@ -36,7 +37,7 @@ XLA_FFI_Error* handle(XLA_FFI_CallFrame* frame) {
       return ffi::Error::Internal(std::string("jax_ops_") + Op::kName + ": " + error.what());
     }
   };
-  auto binding = [] { return ffi::Ffi::Bind().RemainingArgs().RemainingRets().Attrs(); };
+  auto binding = [] { return ffi::Ffi::Bind<kStage>().RemainingArgs().RemainingRets().Attrs(); };
   // Nothing here allocates device memory or waits for the device, so graphs may capture it.
   static auto* handler = [&] {
     if constexpr (sizeof...(Context) == 0) {
@@ -71,19 +72,24 @@ struct OnGpu : Op {
 
 }  // namespace detail
 
-template <class Op>
+template <class Op, class Initializer = void>
 void add_targets(Targets& targets) {
+  using namespace detail;
+  constexpr auto kExecute = ffi::ExecutionStage::kExecute;
   const auto add = [&](std::string_view platform, XLA_FFI_Handler* handler) {
     targets.push_back({std::string("jax_ops_") + Op::kName, std::string(platform),
                        reinterpret_cast<void*>(handler)});
   };
   if constexpr (build::kGpuPlatform == "cpu") {  // The emulator stands in for the CPU kernels.
-    add("cpu", detail::handle<detail::OnGpu<Op>>);
+    add("cpu", handle<kExecute, OnGpu<Op>>);
   } else {
-    add("cpu", detail::handle<detail::OnCpu<Op>, ffi::ThreadPool>);
+    add("cpu", handle<kExecute, OnCpu<Op>, ffi::ThreadPool>);
     if constexpr (!build::kGpuPlatform.empty()) {
-      add(build::kGpuFfiPlatform,
-          detail::handle<detail::OnGpu<Op>, ffi::PlatformStream<gpu::Stream>>);
+      add(build::kGpuFfiPlatform, handle<kExecute, OnGpu<Op>, ffi::PlatformStream<gpu::Stream>>);
+      if constexpr (!std::is_void_v<Initializer>) {
+        XLA_FFI_Handler* initializer = handle<ffi::ExecutionStage::kInitialize, Initializer>;
+        targets.back().initializer = reinterpret_cast<void*>(initializer);
+      }
     }
   }
 }

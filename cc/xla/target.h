@@ -10,6 +10,7 @@ struct Target {
   std::string name;
   std::string platform;
   void* handler;
+  void* initializer = nullptr;  // For the stage before any graph is captured.
 };
 
 using Targets = std::vector<Target>;

@@ -4,8 +4,10 @@
 #include <functional>
 #include <vector>
 
-#include "gpu/device.h"
+#include "gpu/host/device.h"
 
+// Kernels that are compiled at run time link against these.
+#pragma GCC visibility push(default)
 namespace jax_ops::emulator {
 
 struct Block;
@@ -56,3 +58,4 @@ void arrive_and_wait(Barrier& barrier, int threads);
 [[noreturn]] void fail(const char* why);
 
 }  // namespace jax_ops::emulator
+#pragma GCC visibility pop

@@ -7,7 +7,7 @@ import _jax_ops
 
 
 class Device(ctypes.Structure):
-    """As in cc/gpu/device.h."""
+    """As in cc/gpu/host/device.h."""
 
     _fields_ = (
         ("lanes", ctypes.c_int),

@@ -5,17 +5,25 @@
 #define JAX_OPS_DEVICE inline
 #define JAX_OPS_KERNEL(max_threads)
 #define JAX_OPS_IN_PLACE
+#define JAX_OPS_ENTRY(threads, blocks, Arguments) void jax_ops_kernel(const Arguments& arguments)
 #define JAX_OPS_UNROLL
 #define JAX_OPS_ROLLED
+#define JAX_OPS_LOADS_KERNELS
+
+#include <dlfcn.h>
+#include <math.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <string>
 
 #include "core/buffer.h"
 #include "core/float8.h"
 #include "emulator/machine.h"
-#include "gpu/vendor/no_matrix.h"
+#include "gpu/device/no_matrix.h"
 
 #define JAX_OPS_ISA baseline
 #include "cpu/simd.h"
@@ -174,6 +182,19 @@ template <class... Arguments>
 void launch(void (*kernel)(Arguments...), const LaunchShape& shape, Stream,
             Arguments... arguments) {
   emulator::launch(shape, [&] { kernel(arguments...); });
+}
+
+// The binary is a shared library. Its file stays open, since the loader knows it by that name.
+inline void* load_kernel(const std::string& binary, const char* name, int) {
+  const int file = memfd_create(name, MFD_CLOEXEC);
+  require(write(file, binary.data(), binary.size()) == ssize_t(binary.size()), "a short write");
+  void* library = dlopen(("/proc/self/fd/" + std::to_string(file)).c_str(), RTLD_NOW);
+  if (!library) throw std::runtime_error(dlerror());
+  return dlsym(library, name);
+}
+
+inline void launch_kernel(void* kernel, const LaunchShape& shape, Stream, void* argument) {
+  emulator::launch(shape, [&] { reinterpret_cast<void (*)(const void*)>(kernel)(argument); });
 }
 
 }  // namespace jax_ops::gpu::vendor

@@ -1,5 +1,5 @@
 // Calls what a vendor header defines, for tests/test_vendor.py to judge.
-#include "gpu/vendor/vendor.h"
+#include "gpu/device/vendor.h"
 // The vendor header comes first.
 #include <cstdio>
 

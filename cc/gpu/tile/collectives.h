@@ -2,30 +2,10 @@
 // and the order of the merges is fixed, so the bits are the same in every run.
 #pragma once
 
+#include "gpu/device/lanes.h"
 #include "gpu/tile/team_layout.h"
-#include "gpu/vendor/vendor.h"
 
 namespace jax_ops::gpu {
-
-template <class Reducer>
-struct Words {
-  static constexpr int kCount = sizeof(Reducer) / 4;
-  uint32_t of[kCount];
-};
-
-// The value of the lane whose number differs by these bits. The whole warp takes part.
-template <class T>
-JAX_OPS_DEVICE T from_lane(const T& own, int distance) {
-  auto words = bit_cast<Words<T>>(own);
-  JAX_OPS_UNROLL
-  for (uint32_t& word : words.of) word = vendor::shuffle_xor(word, distance);
-  return bit_cast<T>(words);
-}
-
-template <class Reducer>
-JAX_OPS_DEVICE void merge_with_lane(Reducer& state, int distance) {
-  state.merge(from_lane(state, distance));
-}
 
 // Within each run of `lanes` lanes, a power of two. The whole warp takes part.
 template <class Reducer>

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/reducers.h"
-#include "gpu/tile/pack.h"
+#include "gpu/device/pack.h"
 #include "gpu/tile/team_layout.h"
 
 namespace jax_ops::gpu {

@@ -10,7 +10,7 @@
 #include <optional>
 
 #include "core/rows.h"
-#include "gpu/device.h"
+#include "gpu/host/device.h"
 
 namespace jax_ops::gpu {
 

@@ -2,7 +2,8 @@
 #pragma once
 
 #include "core/rows.h"
-#include "gpu/tile/pack.h"
+#include "gpu/device/pack.h"
+#include "gpu/tile/tile.h"
 
 namespace jax_ops::gpu {
 

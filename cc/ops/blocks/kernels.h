@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpu/parallel.h"
-#include "gpu/device.h"
+#include "gpu/host/device.h"
 #include "ops/blocks/plan.h"
 
 namespace jax_ops::blocks {

@@ -1,5 +1,5 @@
 // Loads windows. A thread writes whole packs of the blocks, and reads wherever they come from.
-#include "gpu/vendor/vendor.h"
+#include "gpu/device/vendor.h"
 // The vendor header comes first.
 #include "core/buffer.h"
 #include "gpu/tile/window.h"

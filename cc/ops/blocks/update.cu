@@ -1,5 +1,5 @@
 // Adds or stores windows, as plan.h describes.
-#include "gpu/vendor/vendor.h"
+#include "gpu/device/vendor.h"
 // The vendor header comes first.
 #include "build_facts.h"
 #include "gpu/tile/window.h"

@@ -1,8 +1,8 @@
 // The elementwise kernels. They differ only in what they do between the images.
-#include "gpu/vendor/vendor.h"
+#include "gpu/device/vendor.h"
 // The vendor header comes first.
 #include "build_facts.h"
-#include "gpu/tile/scalar_math.h"
+#include "gpu/device/scalar_math.h"
 #include "ops/elementwise/images.h"
 #include "ops/elementwise/kernels.h"
 

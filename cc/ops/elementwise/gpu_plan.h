@@ -5,7 +5,7 @@
 // place in it is still a sum of strides.
 #pragma once
 
-#include "gpu/device.h"
+#include "gpu/host/device.h"
 #include "ops/elementwise/tiling.h"
 
 namespace jax_ops::elementwise {

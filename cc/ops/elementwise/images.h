@@ -1,7 +1,7 @@
 // A block's copies between arrays and their images, by aligned packs, and its walk over tiles.
 #pragma once
 
-#include "gpu/tile/pack.h"
+#include "gpu/device/pack.h"
 #include "ops/elementwise/gpu_plan.h"
 
 namespace jax_ops::elementwise {

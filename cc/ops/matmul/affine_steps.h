@@ -2,7 +2,7 @@
 // and the edges. What is left out becomes -inf.
 #pragma once
 
-#include "gpu/tile/scalar_math.h"
+#include "gpu/device/scalar_math.h"
 #include "ops/matmul/share.h"
 
 namespace jax_ops::matmul {

@@ -35,29 +35,14 @@ JAX_OPS_SHARED constexpr bool multiplies(int step) {
 }
 
 // The k best elements of each split of each row, in order: arrays of groups × rows × splits × k.
-struct Best {
-  int k;  // 0 if they are not wanted.
+struct Best : BestSpace {
   char* values;
   int* indices;
-
-  // A GPU's workspace. Each block has its own part, with a list for each thread of each row.
-  void* lists;
   int64_t list_bytes;
-  uint32_t block_entries, pitch;
 
-  // How many entries a row may keep when its lists are shrunk, and how many make one list too long.
-  JAX_OPS_SHARED int kept() const { return k + k / 4; }
-  JAX_OPS_SHARED int crowded() const { return kept() + 8; }
-};
-
-template <class Acc>
-struct BestRow {
-  Acc* values;
-  int* indices;
-
-  JAX_OPS_SHARED Ranked<Acc> get(uint32_t i) const { return {values[i], indices[i]}; }
-  JAX_OPS_SHARED void set(uint32_t i, Ranked<Acc> entry) const {
-    values[i] = entry.value, indices[i] = static_cast<int>(entry.index);
+  template <class Acc>
+  JAX_OPS_SHARED BestRow<Acc> at(int64_t first) const {
+    return {reinterpret_cast<Acc*>(values) + first, indices + first};
   }
 };
 
@@ -109,8 +94,7 @@ struct Product {
 
   template <class Acc>
   JAX_OPS_SHARED BestRow<Acc> best_row(uint32_t group, int split, int64_t row) const {
-    const int64_t first = ((group * space.rows + row) * splits + split) * best.k;
-    return {reinterpret_cast<Acc*>(best.values) + first, best.indices + first};
+    return best.at<Acc>(((group * space.rows + row) * splits + split) * best.k);
   }
 
   template <class T>

@@ -1,7 +1,7 @@
 // Stores a 16-bit product from Hopper's main loop, through shared memory and TMA.
 #pragma once
 
-#include "gpu/tile/pack.h"
+#include "gpu/device/pack.h"
 #include "ops/matmul/warpgroup_loop.h"
 
 namespace jax_ops::matmul {

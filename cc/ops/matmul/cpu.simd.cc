@@ -67,7 +67,7 @@ class Task {
       }
     }
 
-    for (int row = 0; product_.best.k && row < rows_; ++row) sort(heap_of(row));
+    for (int row = 0; product_.best.k && row < rows_; ++row) heap_of(row).sort();
     for (int vector = 0; vector * kWidth < rows_; ++vector) {
       reducers[vector].finish([&](Field field, auto values) {
         using T = std::conditional_t<std::is_same_v<decltype(values), V>, Acc, int>;
@@ -249,14 +249,6 @@ class Task {
         if (entry.outranks(heap.list.get(0))) heap.replace(0, entry);
         bounds_[vector][lane] = heap.list.get(0).value;
       }
-    }
-  }
-
-  static void sort(RowHeap heap) {
-    while (heap.size > 1) {
-      const Ranked<Acc> worst = heap.list.get(0);
-      heap.pop();
-      heap.list.set(heap.size, worst);
     }
   }
 

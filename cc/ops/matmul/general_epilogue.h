@@ -2,7 +2,7 @@
 // takes it through the steps, so that each kind of step is compiled once.
 #pragma once
 
-#include "gpu/tile/scalar_math.h"
+#include "gpu/device/scalar_math.h"
 #include "ops/matmul/best_lists.h"
 
 namespace jax_ops::matmul {

@@ -60,8 +60,10 @@ struct ProductOp {
       if (product.fields[field]) product.wanted |= bit(static_cast<Field>(field));
     }
     const Buffer lists = call.result("workspace");
-    product.best = {static_cast<int>(call.attribute<int64_t>("k")), call.result("values").data,
-                    reinterpret_cast<int*>(call.result("indices").data), lists.data, lists.bytes()};
+    product.best = {{static_cast<int>(call.attribute<int64_t>("k")), lists.data},
+                    call.result("values").data,
+                    reinterpret_cast<int*>(call.result("indices").data),
+                    lists.bytes()};
     return product;
   }
 

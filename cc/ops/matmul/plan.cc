@@ -85,7 +85,7 @@ int64_t list_bytes(int64_t groups, int64_t rows, int64_t splits, int k, int64_t 
                    int64_t operand_bytes) {
   const int64_t entry_bytes = 2 * accumulator_bytes, block_rows = min<int64_t>(rows, 256);
   const int64_t block =
-      block_rows * (4 * Best{k}.crowded() + (rows < 256 ? 256 : 128)) * entry_bytes;
+      block_rows * (4 * BestSpace{k}.crowded() + (rows < 256 ? 256 : 128)) * entry_bytes;
   const int64_t blocks =
       min(groups * splits * ceil_div(rows, 256), kMultiprocessors * 256 / block_rows);
   // Fewer blocks run at once, rather than take much more than the operands and the results do.

@@ -1,7 +1,7 @@
 // Which kernel reduces a product, and in how many parts.
 #pragma once
 
-#include "gpu/device.h"
+#include "gpu/host/device.h"
 #include "ops/matmul/arguments.h"
 
 namespace jax_ops::matmul {

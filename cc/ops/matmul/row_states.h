@@ -1,8 +1,8 @@
 // What a thread keeps of one row for each common reduction, and how a tile's values enter it.
 #pragma once
 
-#include "gpu/tile/matrix.h"
-#include "gpu/tile/scalar_math.h"
+#include "gpu/device/matrix.h"
+#include "gpu/device/scalar_math.h"
 #include "ops/matmul/plan.h"
 
 namespace jax_ops::matmul {

@@ -1,7 +1,7 @@
 // One thread's share of a tile of the product, and of the arrays that broadcast against it.
 #pragma once
 
-#include "gpu/tile/matrix.h"
+#include "gpu/device/matrix.h"
 #include "ops/matmul/schedule.h"
 
 namespace jax_ops::matmul {
@@ -77,6 +77,12 @@ class Share {
     for (uint32_t& word : words.of) word >>= Layout::first_column();
     gpu::unrolled<kColumns>(
         [&](int c) { use(c, (words.of[offset(c) / 32] >> offset(c) % 32 & 1) != 0); });
+  }
+
+  // As `read_bits`, whether or not there are any.
+  template <class Use>
+  JAX_OPS_DEVICE void each_column(Use use) const {
+    product_.where_bits ? read_bits(use) : gpu::unrolled<kColumns>([&](int c) { use(c, true); });
   }
 
   template <class T, class Acc>

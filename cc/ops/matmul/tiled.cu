@@ -1,5 +1,5 @@
 // The common reductions on the portable main loop.
-#include "gpu/vendor/vendor.h"
+#include "gpu/device/vendor.h"
 // The vendor header comes first.
 #include "ops/matmul/affine_epilogue.h"
 #include "ops/matmul/kernels.h"

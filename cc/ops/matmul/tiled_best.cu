@@ -1,5 +1,5 @@
 // The k best of each row on the portable main loop: of 16-bit products, and of distances.
-#include "gpu/vendor/vendor.h"
+#include "gpu/device/vendor.h"
 // The vendor header comes first.
 #include "build_facts.h"
 #include "ops/matmul/affine_epilogue.h"

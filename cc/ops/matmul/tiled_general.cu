@@ -1,5 +1,5 @@
 // The general epilogue on the portable main loop.
-#include "gpu/vendor/vendor.h"
+#include "gpu/device/vendor.h"
 // The vendor header comes first.
 #include "build_facts.h"
 #include "ops/matmul/general_epilogue.h"

@@ -1,8 +1,9 @@
 // The main loop for any GPU: a block takes some rows, and one split's tiles of columns in turn.
 #pragma once
 
-#include "gpu/tile/matrix.h"
-#include "gpu/tile/scalar_math.h"
+#include "gpu/device/matrix.h"
+#include "gpu/device/scalar_math.h"
+#include "gpu/device/slice_source.h"
 #include "ops/matmul/schedule.h"
 
 namespace jax_ops::matmul {
@@ -120,6 +121,9 @@ struct TiledLoop {
   }
 
  private:
+  template <int kCount>
+  using Source = gpu::SliceSource<kCount, kTiledThreads>;
+
   static constexpr bool kDifferences = std::is_same_v<Layout, gpu::DifferenceInstruction<T>>;
 
   // Or a whole tile's comparisons are made first, and overflow the scalar registers.
@@ -132,36 +136,6 @@ struct TiledLoop {
       return value;
     }
   }
-
-  // The packs that one thread copies of kCount rows. Past K come zeros. Past the last row it
-  // repeats, and the epilogue drops what that gives.
-  template <int kCount>
-  struct Source {
-    static constexpr int kPacks = gpu::Slice::kPacks, kRowsAtOnce = kTiledThreads / kPacks;
-    const char* starts[kCount / kRowsAtOnce];
-
-    JAX_OPS_DEVICE static int pack() { return unsigned(gpu::vendor::thread_index()) % kPacks; }
-    JAX_OPS_DEVICE static int row() { return unsigned(gpu::vendor::thread_index()) / kPacks; }
-
-    JAX_OPS_DEVICE Source(const char* matrix, uint32_t first, uint32_t rows, uint32_t row_bytes) {
-      gpu::unrolled<kCount / kRowsAtOnce>([&](int i) {
-        starts[i] = matrix + 16 * pack() +
-                    uint64_t{min(first + row() + i * kRowsAtOnce, rows - 1)} * row_bytes;
-      });
-    }
-
-    JAX_OPS_DEVICE void copy(const gpu::Slice& to, uint32_t byte, int row_bytes) const {
-      using namespace gpu;
-      using Bytes = Pack<float, float, 4>;
-      const bool exists = static_cast<int>(byte) + 16 * pack() < row_bytes;
-      unrolled<kCount / kRowsAtOnce>([&](int i) {
-        char* place = to.at(row(), pack()) + i * kRowsAtOnce * Slice::kRowBytes;
-        if (vendor::has_async_copy())
-          return vendor::copy_async<16>(place, starts[i] + byte, exists ? 16 : 0);
-        (exists ? Bytes::load(starts[i] + byte) : Bytes{}).store(place);
-      });
-    }
-  };
 };
 
 // Calls `visit` with a value of the type that the instruction takes.

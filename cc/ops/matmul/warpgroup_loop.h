@@ -2,7 +2,7 @@
 // and a block stays on its multiprocessor from one item to the next.
 #pragma once
 
-#include "gpu/hopper/wgmma.h"
+#include "gpu/device/wgmma.h"
 #include "gpu/tile/tile.h"
 #include "ops/matmul/plan.h"
 #include "ops/matmul/schedule.h"
@@ -22,7 +22,13 @@ inline TensorMap map_of(const Product& product, const MatrixView& view, int64_t 
                         int64_t columns, int box_rows) {
   const int64_t matrices =
       matrix_number(product, view, product.space.groups - 1, rows * columns) + 1;
-  return {view.data, view.dtype, matrices, rows, columns, static_cast<uint32_t>(box_rows)};
+  return {vendor::tensor_map({view.data, size_of(view.dtype), matrices, rows, columns}, box_rows)};
+}
+
+inline Form form_of(DType dtype, bool is_across) {
+  if (dtype == DType::kBFloat16) return is_across ? Form::kBFloat16Across : Form::kBFloat16;
+  if (dtype == DType::kFloat16) return is_across ? Form::kFloat16Across : Form::kFloat16;
+  return dtype == DType::kInt8 ? Form::kInt8 : Form::kTensorFloat32;
 }
 
 inline int boxes_in_depth(const Product& product) {

@@ -1,5 +1,5 @@
 // The general epilogue on Hopper's main loop.
-#include "gpu/vendor/vendor.h"
+#include "gpu/device/vendor.h"
 // The vendor header comes first.
 #include "ops/matmul/box_store.h"
 #include "ops/matmul/general_epilogue.h"

@@ -1,6 +1,6 @@
 // The epilogue of a loss's gradient on Hopper: it stores a tile's exponentials in bfloat16, and
 // sums them on the way, so that each is worked out once.
-#include "gpu/vendor/vendor.h"
+#include "gpu/device/vendor.h"
 // The vendor header comes first.
 #include "ops/matmul/affine_steps.h"
 #include "ops/matmul/box_store.h"

@@ -1,6 +1,6 @@
 // The norms' gradients. Each team sums the parameters' gradients over its rows in registers, and
 // a second kernel adds the teams' sums, so there are no atomics and the bits never change.
-#include "gpu/vendor/vendor.h"
+#include "gpu/device/vendor.h"
 // The vendor header comes first.
 #include "gpu/tile/dispatch.h"
 #include "gpu/tile/pipeline.h"

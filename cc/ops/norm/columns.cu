@@ -1,5 +1,5 @@
 // Norms over an axis that others follow.
-#include "gpu/vendor/vendor.h"
+#include "gpu/device/vendor.h"
 // The vendor header comes first.
 #include "build_facts.h"
 #include "ops/norm/columns.h"

@@ -1,6 +1,6 @@
 // An RMS norm with no bias, straight to eight bits. Its result is x * weight times one number, so
 // the pass that sums the squares also finds the largest magnitude, and the team meets once.
-#include "gpu/vendor/vendor.h"
+#include "gpu/device/vendor.h"
 // The vendor header comes first.
 #include "gpu/tile/dispatch.h"
 #include "gpu/tile/pipeline.h"

@@ -1,7 +1,7 @@
 // The norms that have dropout, or quantize in a way that forward_quantized.cu does not. These
 // stages cost so many instructions that few can be spent on anything else, so a thread takes many
 // packs of a row held in shared memory.
-#include "gpu/vendor/vendor.h"
+#include "gpu/device/vendor.h"
 // The vendor header comes first.
 #include "gpu/tile/dispatch.h"
 #include "gpu/tile/held_row.h"

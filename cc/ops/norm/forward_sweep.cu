@@ -1,5 +1,5 @@
 // The norms of most calls: a team loads its rows, normalizes them and ends.
-#include "gpu/vendor/vendor.h"
+#include "gpu/device/vendor.h"
 // The vendor header comes first.
 #include "gpu/tile/dispatch.h"
 #include "ops/norm/kernels.h"

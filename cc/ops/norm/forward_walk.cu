@@ -1,6 +1,6 @@
 // The norms of any call. A team holds the parameters in registers and walks many rows, which pays
 // where they are costly to load: in rows that are not whole packs, or too wide for the cache.
-#include "gpu/vendor/vendor.h"
+#include "gpu/device/vendor.h"
 // The vendor header comes first.
 #include "gpu/tile/dispatch.h"
 #include "gpu/tile/pipeline.h"

@@ -1,7 +1,7 @@
 // The stages that a GPU's norm may have before and after its statistics: dropout, and quantizing.
 #pragma once
 
-#include "gpu/tile/scalar_math.h"
+#include "gpu/device/scalar_math.h"
 #include "gpu/tile/team.h"
 #include "ops/norm/arguments.h"
 

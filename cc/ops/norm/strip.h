@@ -3,8 +3,8 @@
 #pragma once
 
 #include "core/reducers.h"
+#include "gpu/device/pack.h"
 #include "gpu/tile/collectives.h"
-#include "gpu/tile/pack.h"
 #include "ops/norm/plan.h"
 
 namespace jax_ops::norm {

@@ -4,9 +4,9 @@
 
 #include "build_facts.h"
 #include "core/buffer.h"
+#include "gpu/device/pack.h"
+#include "gpu/device/scalar_math.h"
 #include "gpu/tile/mask.h"
-#include "gpu/tile/pack.h"
-#include "gpu/tile/scalar_math.h"
 #include "ops/reduce/kernels.h"
 
 namespace jax_ops::reduce {

@@ -1,5 +1,5 @@
 // Reductions down columns.
-#include "gpu/vendor/vendor.h"
+#include "gpu/device/vendor.h"
 // The vendor header comes first.
 #include "gpu/tile/seldom.h"
 #include "ops/reduce/batches.h"

@@ -1,5 +1,5 @@
 // Reductions along rows.
-#include "gpu/vendor/vendor.h"
+#include "gpu/device/vendor.h"
 // The vendor header comes first.
 #include "gpu/tile/collectives.h"
 #include "ops/reduce/batches.h"

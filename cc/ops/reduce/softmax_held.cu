@@ -1,11 +1,11 @@
 // The softmax of most calls: a team holds its row in shared memory, and goes through it three
 // times.
-#include "gpu/vendor/vendor.h"
+#include "gpu/device/vendor.h"
 // The vendor header comes first.
+#include "gpu/device/scalar_math.h"
 #include "gpu/tile/collectives.h"
 #include "gpu/tile/held_row.h"
 #include "gpu/tile/mask.h"
-#include "gpu/tile/scalar_math.h"
 #include "ops/reduce/kernels.h"
 
 namespace jax_ops::reduce {

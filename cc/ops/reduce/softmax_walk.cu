@@ -1,10 +1,10 @@
 // The softmax of any call, and its gradient, on the walking teams that the norms use.
-#include "gpu/vendor/vendor.h"
+#include "gpu/device/vendor.h"
 // The vendor header comes first.
+#include "gpu/device/scalar_math.h"
 #include "gpu/tile/dispatch.h"
 #include "gpu/tile/mask.h"
 #include "gpu/tile/pipeline.h"
-#include "gpu/tile/scalar_math.h"
 #include "gpu/tile/two_pass.h"
 #include "ops/reduce/kernels.h"
 

@@ -1,9 +1,9 @@
-#include "gpu/vendor/vendor.h"
+#include "gpu/device/vendor.h"
 // The vendor header comes first.
 #include <atomic>
 
 #include "core/memo.h"
-#include "gpu/device.h"
+#include "gpu/host/device.h"
 
 namespace jax_ops::gpu {
 namespace {

@@ -33,6 +33,13 @@ struct LaunchShape {
   int cluster_blocks = 1;
 };
 
+// A dense array of matrices.
+struct Matrices {
+  char* data;
+  int element_bytes;
+  int64_t count, rows, columns;
+};
+
 // The calling thread's device.
 Device current_device();
 

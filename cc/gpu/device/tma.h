@@ -1,10 +1,8 @@
 // The tensor memory accelerator, and the barriers that its copies complete on.
 #pragma once
 
-#include <cuda.h>
-
-#include "core/buffer.h"
-#include "gpu/vendor/vendor.h"
+#include "core/tensor_map.h"
+#include "gpu/device/vendor.h"
 
 namespace jax_ops::gpu::hopper {
 
@@ -51,9 +49,6 @@ class Barrier {
   uint64_t state_;
 };
 
-// A row of a box is as wide as the swizzle: its 16-byte pack p lies at place p ^ (row % 8).
-constexpr int kBoxBytes = 128;
-
 template <int kRows>
 using Box = char[kRows][kBoxBytes];
 
@@ -62,39 +57,12 @@ struct Corner {
 };
 
 // A dense array of matrices. What lies outside it reads as zeros, and is not written.
-class TensorMap {
- public:
-  TensorMap() = default;
-
-  // float32 is rounded to TF32 on its way in, where the tensor cores would truncate it.
-  TensorMap(char* data, DType dtype, int64_t matrices, int64_t rows, int64_t columns,
-            uint32_t box_rows) {
-    // Through the runtime, so that the module imports where there is no driver.
-    static const auto encode = [] {
-      void* function = nullptr;
-      vendor::check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
-                                                     cudaEnableDefault));
-      return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
-    }();
-    const cuuint32_t bytes = size_of(dtype);
-    const auto type = bytes == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
-                      : bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
-                                   : CU_TENSOR_MAP_DATA_TYPE_TFLOAT32;
-    const cuuint64_t extents[] = {cuuint64_t(columns), cuuint64_t(rows), cuuint64_t(matrices)};
-    const cuuint64_t strides[] = {bytes * extents[0], bytes * extents[0] * extents[1]};
-    const cuuint32_t box[] = {kBoxBytes / bytes, box_rows, 1}, steps[] = {1, 1, 1};
-    require(encode && encode(&map_, type, 3, data, extents, strides, box, steps,
-                             CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                             CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-                             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS,
-            "the driver refused a tensor map");
-  }
-
+struct TensorMap {
   JAX_OPS_DEVICE void load(void* to, Barrier& barrier, Corner corner) const {
     asm volatile(
         "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
         " [%0], [%1, {%3, %4, %5}], [%2];" ::"r"(shared_address(to)),
-        "l"(&map_), "r"(shared_address(&barrier)), "r"(corner.column), "r"(corner.row),
+        "l"(&bits), "r"(shared_address(&barrier)), "r"(corner.column), "r"(corner.row),
         "r"(corner.matrix)
         : "memory");
   }
@@ -103,13 +71,12 @@ class TensorMap {
     asm volatile(
         "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%1, {%2, %3, %4}], [%0];" ::"r"(
             shared_address(from)),
-        "l"(&map_), "r"(corner.column), "r"(corner.row), "r"(corner.matrix)
+        "l"(&bits), "r"(corner.column), "r"(corner.row), "r"(corner.matrix)
         : "memory");
     asm volatile("cp.async.bulk.commit_group;" ::: "memory");
   }
 
- private:
-  CUtensorMap map_;
+  TensorMapBits bits;
 };
 
 // Waits until all but the thread's latest kPending stores have read their boxes.

@@ -5,9 +5,9 @@
 // A vendor's `MatrixInstruction<T>` is its own, or void; `FmaInstruction` serves for the rest.
 #pragma once
 
-#include "gpu/tile/collectives.h"
-#include "gpu/tile/pack.h"
-#include "gpu/vendor/slice.h"
+#include "gpu/device/lanes.h"
+#include "gpu/device/pack.h"
+#include "gpu/device/slice.h"
 
 namespace jax_ops::gpu {
 
@@ -34,6 +34,26 @@ struct FmaInstruction : QuadLayout {
     each_term(sums, rows, columns, Slice::kRowBytes, [](Sum& sum, Sum a, Sum b) { sum += a * b; });
   }
 
+  // The rows' operand is in registers, as pairs in the layout of the sums: one slice of K.
+  template <int kRows, int kColumns>
+  JAX_OPS_DEVICE static void multiply(float (&sums)[kRows][kColumns],
+                                      const uint32_t (&rows)[kRows][4], const Slice& columns) {
+    using Pair = Pack<T, float, 2>;
+    JAX_OPS_ROLLED
+    for (int distance = 0; distance < 4; ++distance) {
+      const int owner = (vendor::thread_index() ^ distance) % 4;
+      unrolled<Slice::kPacks>([&](int pack) {
+        Fragment<float, 2> a[kRows];
+        unrolled<kRows>([&](int r) { a[r] = Pair{{from_lane(rows[r][pack], distance)}}.widen(); });
+        const char* top = columns.at(first_column(), pack) + 4 * owner;
+        unrolled<kColumns>([&](int c) {
+          const auto b = Pair::load(top + offset(c) * Slice::kRowBytes).widen();
+          unrolled<kRows>([&](int r) { sums[r][c] += a[r][0] * b[0] + a[r][1] * b[1]; });
+        });
+      });
+    }
+  }
+
  protected:
   template <class Sum, int kRows, int kColumns, class Add>
   JAX_OPS_DEVICE static void each_term(Sum (&sums)[kRows][kColumns], const Slice& rows,
@@ -45,7 +65,7 @@ struct FmaInstruction : QuadLayout {
         return Fragment<Sum, kCount>::generate(
             [&](int i) { return static_cast<int8_t>(word >> 8 * i); });
       } else {
-        using Element = std::conditional_t<std::is_same_v<T, TensorFloat32>, float, T>;
+        using Element = Conditional<kIsSame<T, TensorFloat32>, float, T>;
         return Pack<Element, Sum, kCount>::load(from).widen();
       }
     };
@@ -79,8 +99,8 @@ struct DifferenceInstruction : FmaInstruction<T> {
 
 template <class T>
 using Instruction =
-    std::conditional_t<std::is_void_v<typename vendor::MatrixInstruction<T, QuadLayout>::Type>,
-                       FmaInstruction<T>, typename vendor::MatrixInstruction<T, QuadLayout>::Type>;
+    Conditional<kIsSame<typename vendor::MatrixInstruction<T, QuadLayout>::Type, void>,
+                FmaInstruction<T>, typename vendor::MatrixInstruction<T, QuadLayout>::Type>;
 
 // Merges the states of the threads that share a row.
 template <class Layout, class Reducer>

@@ -1,10 +1,7 @@
 // The arithmetic that the reducers ask for, on one number.
 #pragma once
 
-#include <cfloat>
-#include <cmath>
-
-#include "gpu/tile/tile.h"
+#include "gpu/device/fragment.h"
 
 namespace jax_ops::gpu {
 
@@ -13,7 +10,7 @@ struct ScalarMath {
   using Element = Acc;
   using Value = Acc;
   using Index = int;
-  static constexpr Acc kLargest = sizeof(Acc) == 8 ? DBL_MAX : FLT_MAX;
+  static constexpr Acc kLargest = sizeof(Acc) == 8 ? 0x1.fffffffffffffp1023 : 0x1.fffffep127;
   static constexpr Acc kInfinity = __builtin_huge_valf();
 
   JAX_OPS_DEVICE static Acc splat(Acc value) { return value; }
@@ -24,8 +21,13 @@ struct ScalarMath {
     return function(x);
   }
 
+  template <class Function>
+  JAX_OPS_DEVICE static Acc by_lanes(Acc x, Acc y, Function function) {
+    return function(x, y);
+  }
+
   // The larger, or `bound` if x is NaN.
-  JAX_OPS_DEVICE static Acc max_number(Acc bound, Acc x) { return std::fmax(bound, x); }
+  JAX_OPS_DEVICE static Acc max_number(Acc bound, Acc x) { return ::fmax(bound, x); }
 
   JAX_OPS_DEVICE static Acc max_or_nan(Acc a, Acc b) {
     if constexpr (sizeof(Acc) == 8) {
@@ -44,13 +46,32 @@ struct ScalarMath {
     }
   }
 
-  JAX_OPS_DEVICE static Acc log(Acc x) { return std::log(x); }
-  JAX_OPS_DEVICE static Acc full_exp(Acc x) { return std::exp(x); }
+  JAX_OPS_DEVICE static Acc log(Acc x) { return ::log(x); }
+  JAX_OPS_DEVICE static Acc full_exp(Acc x) { return ::exp(x); }
+
+  JAX_OPS_DEVICE static Acc multiply_add(Acc a, Acc b, Acc c) { return ::fma(a, b, c); }
+  JAX_OPS_DEVICE static Acc abs(Acc x) { return ::fabs(x); }
+  JAX_OPS_DEVICE static Acc sqrt(Acc x) { return ::sqrt(x); }
+  JAX_OPS_DEVICE static Acc inverse_sqrt(Acc x) { return vendor::inverse_sqrt(x); }
+  JAX_OPS_DEVICE static Acc log1p(Acc x) { return ::log1p(x); }
+  JAX_OPS_DEVICE static Acc expm1(Acc x) { return ::expm1(x); }
+  JAX_OPS_DEVICE static Acc sin(Acc x) { return ::sin(x); }
+  JAX_OPS_DEVICE static Acc cos(Acc x) { return ::cos(x); }
+  JAX_OPS_DEVICE static Acc erf(Acc x) { return ::erf(x); }
+  JAX_OPS_DEVICE static Acc erfc(Acc x) { return ::erfc(x); }
+
+  JAX_OPS_DEVICE static Acc exp2(Acc x) {
+    if constexpr (sizeof(Acc) == 8) {
+      return ::exp2(x);
+    } else {
+      return vendor::fast_exp2(x);
+    }
+  }
 
   // Its error grows with x, to a few parts in a million where the result still counts in a sum.
   JAX_OPS_DEVICE static Acc exp(Acc x) {
     if constexpr (sizeof(Acc) == 8) {
-      return std::exp(x);
+      return ::exp(x);
     } else {
       return vendor::fast_exp2(x * 1.44269504f);
     }

@@ -1,7 +1,8 @@
 // A few neighbouring elements as they lie in memory: the unit of every load and store.
 #pragma once
 
-#include "gpu/tile/tile.h"
+#include "core/dtype.h"
+#include "gpu/device/fragment.h"
 
 namespace jax_ops::gpu {
 
@@ -62,11 +63,11 @@ struct alignas(clamp<int>(sizeof(T) * kCount, 4, 16)) Pack {
 
   JAX_OPS_DEVICE Fragment<Acc, kCount> widen() const {
     return Fragment<Acc, kCount>::generate([&](int i) -> Acc {
-      if constexpr (std::is_same_v<T, BFloat16>) {
+      if constexpr (kIsSame<T, BFloat16>) {
         return bit_cast<float>(i % 2 ? words[i / 2] & 0xffff0000u : words[i / 2] << 16);
-      } else if constexpr (std::is_same_v<T, Float16>) {
+      } else if constexpr (kIsSame<T, Float16>) {
         return vendor::from_float16(static_cast<uint16_t>(words[i / 2] >> 16 * (i % 2)));
-      } else if constexpr (std::is_same_v<T, float>) {
+      } else if constexpr (kIsSame<T, float>) {
         return bit_cast<float>(words[i]);
       } else {
         return bit_cast<double>(uint64_t{words[2 * i + 1]} << 32 | words[2 * i]);
@@ -77,11 +78,11 @@ struct alignas(clamp<int>(sizeof(T) * kCount, 4, 16)) Pack {
   JAX_OPS_DEVICE static Pack round(const Fragment<Acc, kCount>& values) {
     Pack pack;
     unrolled<kBytes / 4>([&](int word) {
-      if constexpr (std::is_same_v<T, BFloat16>) {
+      if constexpr (kIsSame<T, BFloat16>) {
         pack.words[word] = vendor::to_bfloat16_pair(values[2 * word], values[2 * word + 1]);
-      } else if constexpr (std::is_same_v<T, Float16>) {
+      } else if constexpr (kIsSame<T, Float16>) {
         pack.words[word] = vendor::to_float16_pair(values[2 * word], values[2 * word + 1]);
-      } else if constexpr (std::is_same_v<T, float>) {
+      } else if constexpr (kIsSame<T, float>) {
         pack.words[word] = bit_cast<uint32_t>(static_cast<float>(values[word]));
       } else {
         pack.words[word] = bit_cast<uint64_t>(values[word / 2]) >> 32 * (word % 2);
@@ -96,8 +97,8 @@ struct alignas(clamp<int>(sizeof(T) * kCount, 4, 16)) Pack {
   }
 
  private:
-  using Unit = std::conditional_t<sizeof(T) == 1, uint8_t,
-                                  std::conditional_t<sizeof(T) == 2, uint16_t, uint32_t>>;
+  using Unit =
+      Conditional<sizeof(T) == 1, uint8_t, Conditional<sizeof(T) == 2, uint16_t, uint32_t>>;
   static constexpr int kUnits = kBytes / sizeof(Unit);
   static constexpr int kUnitsPerWord = 4 / sizeof(Unit);
 

@@ -1,0 +1,120 @@
+// The online softmax: each row's running maximum, its sum of exponentials, and the sum of those
+// times the columns' values. The three results are buffers in a row.
+#pragma once
+
+#include "core/row_reducer.h"
+#include "ops/pairs/device/sinks/second_product.h"
+#include "ops/pairs/device/sinks/sum.h"
+
+namespace jax_ops::pairs {
+
+// Values that are kCount of a `Column`'s factors, which may be none.
+template <class Loop, int kFirst, int kCount>
+class ShortMean {
+  using Acc = typename Loop::Work::Acc;
+
+ public:
+  static constexpr bool kSharesMaximum = false;
+
+  JAX_OPS_DEVICE void scale(int r, Acc factor) {
+    unrolled<kCount>([&](int i) { sums_[r].of[i] *= factor; });
+  }
+
+  template <class Tile>
+  JAX_OPS_DEVICE void add(Loop&, const Tile& tile, Acc (&weights)[Loop::kRows][Loop::kColumns]) {
+    if constexpr (kCount > 0) {
+      Sums<Acc, kCount> own[Loop::kRows] = {};
+      tile.each_pair([&](int r, int c, const auto& column) {
+        unrolled<kCount>(
+            [&](int i) { own[r].of[i] += weights[r][c] * column.factors[kFirst + i]; });
+      });
+      unrolled<Loop::kRows>([&](int r) { sums_[r].merge(own[r]); });
+    }
+  }
+
+  JAX_OPS_DEVICE void store(const typename Loop::Work& work, int buffer) const {
+    if constexpr (kCount > 0) {
+      unrolled<Loop::kRows>([&](int r) { store_sums<Loop>(work, buffer, r, sums_[r]); });
+    }
+  }
+
+ private:
+  Sums<Acc, max(kCount, 1)> sums_[Loop::kRows] = {};
+};
+
+// Values for the matrix units. If they were scaled, then a `Column`'s factor kUnit undoes that.
+template <class Loop, class Values, int kUnit>
+struct LongMean : SecondProduct<Loop, Values> {
+  // The product mixes the columns of all the threads that share a row.
+  static constexpr bool kSharesMaximum = true;
+
+  template <class Tile>
+  JAX_OPS_DEVICE void add(Loop& loop, const Tile& tile,
+                          float (&weights)[Loop::kRows][Loop::kColumns]) {
+    if constexpr (kUnit >= 0)
+      tile.each_pair(
+          [&](int r, int c, const auto& column) { weights[r][c] *= column.factors[kUnit]; });
+    SecondProduct<Loop, Values>::add(loop, weights);
+  }
+};
+
+template <class Loop, int kBuffer, int kScore, class Mean>
+class SoftmaxSink {
+  using Work = typename Loop::Work;
+  using Acc = typename Work::Acc;
+  using Math = ScalarMath<Acc>;
+  using Layout = typename Loop::Layout;
+  static constexpr int kRows = Loop::kRows, kColumns = Loop::kColumns;
+
+ public:
+  JAX_OPS_DEVICE explicit SoftmaxSink(const Work&) {
+    unrolled<kRows>([&](int r) { rows_[r] = LogSumExp<Math>::identity(); });
+  }
+
+  JAX_OPS_DEVICE void add(int r, int c, const Acc* weights, bool counts) {
+    scores_[r][c] = counts ? weights[kScore] : -Math::kInfinity;
+  }
+
+  template <class Tile>
+  JAX_OPS_DEVICE void end_tile(Loop& loop, const Work&, const Tile& tile) {
+    unrolled<kRows>([&](int r) {
+      Acc(&scores)[kColumns] = scores_[r];
+      Maximum chains[2] = {{scores[0]}, {scores[1]}};
+      unrolled<kColumns - 2>([&](int c) { chains[c % 2].merge({scores[c + 2]}); });
+      chains[0].merge(chains[1]);
+      raise(r, (Mean::kSharesMaximum ? merge_row<Layout>(chains[0]) : chains[0]).value);
+      Acc sums[2] = {-Acc{}, -Acc{}};
+      unrolled<kColumns>(
+          [&](int c) { sums[c % 2] += scores[c] = Math::exp(scores[c] - rows_[r].level); });
+      rows_[r].sum += sums[0] + sums[1];
+    });
+    mean_.add(loop, tile, scores_);
+  }
+
+  JAX_OPS_DEVICE void finish(const Work& work) {
+    unrolled<kRows>([&](int r) {
+      raise(r, merge_row<Layout>(Maximum{rows_[r].level}).value);
+      Acc* const maximum = work.result(kBuffer, Layout::template row<kRows>(r));
+      if (maximum && Layout::first_column() == 0) *maximum = rows_[r].level;
+      store_sums<Loop>(work, kBuffer + 1, r, Sums<Acc, 1>{{rows_[r].sum}});
+    });
+    mean_.store(work, kBuffer + 2);
+  }
+
+ private:
+  // It passes over NaN, which reaches the sum instead.
+  struct Maximum {
+    Acc value;
+    JAX_OPS_DEVICE void merge(const Maximum& other) {
+      value = Math::max_number(value, other.value);
+    }
+  };
+
+  JAX_OPS_DEVICE void raise(int r, Acc largest) { mean_.scale(r, rows_[r].make_room(largest)); }
+
+  Acc scores_[kRows][kColumns];
+  LogSumExp<Math> rows_[kRows];
+  Mean mean_;
+};
+
+}  // namespace jax_ops::pairs

@@ -1,0 +1,85 @@
+#include "ops/pairs/handlers.h"
+
+#include "gpu/host/kernels.h"
+#include "ops/pairs/bytecode.h"
+#include "xla/handlers.h"
+
+namespace jax_ops::pairs {
+namespace {
+
+constexpr char kTarget[] = "pairs";
+
+gpu::Binary binary_of(const xla::Call& call) {
+  return {call.attribute<std::string_view>("binary"), call.attribute<std::string_view>("digest"),
+          static_cast<int>(call.attribute<int64_t>("shared_bytes"))};
+}
+
+struct LoadKernel {
+  static constexpr auto& kName = kTarget;
+  static void run(const xla::Call& call) { gpu::loaded(binary_of(call)); }
+};
+
+// Python has made every decision, for a GPU as for the CPU.
+struct PairsOp {
+  static constexpr auto& kName = kTarget;
+
+  static const xla::Call& decode(const xla::Call& call) { return call; }
+
+  static void run_cpu(const xla::Call& call, cpu::Pool& pool) {
+    const auto number = [&](const char* name) { return call.attribute<int64_t>(name); };
+    const auto extents = call.attribute<xla::Numbers>("extents");
+    const auto code = call.attribute<xla::Numbers>("code");
+    Launch launch{number("rows"),          number("columns"), number("splits"),
+                  number("split_columns"), number("vectors"), call.attribute<bool>("is_double")};
+    for (int i = 0; i < call.buffers(); ++i) launch.buffers.push_back(call.buffer(i).data);
+    launch.extents = extents.begin(), launch.rank = extents.size();
+    launch.strides = call.attribute<xla::Numbers>("strides").begin();
+    launch.instructions = reinterpret_cast<const Instruction*>(code.begin());
+    launch.for_each_tile = launch.instructions + number("for_each_task");
+    launch.end = reinterpret_cast<const Instruction*>(code.end());
+
+    int64_t groups = 1;
+    for (const int64_t extent : extents) groups *= extent;
+    cpu::visit_instruction_set([&](auto isa) {
+      const int64_t rows = CpuTask<isa>::rows(launch), blocks = ceil_div(launch.rows, rows);
+      const int64_t pairs = rows * min(launch.split_columns, launch.columns);
+      pool.for_parts(groups, launch.splits * blocks, pairs, [&](int64_t group, int64_t part) {
+        CpuTask<isa>::run(launch, group, part / blocks, part % blocks * rows);
+      });
+    });
+  }
+
+  // The kernel's argument is laid out as in device/arguments.h. The first buffers have tensor maps.
+  static void run_gpu(const xla::Call& call, gpu::Stream stream) {
+    const auto box_rows = call.attribute<xla::Numbers>("box_rows");
+    const auto numbers = call.attribute<xla::Numbers>("numbers");
+    alignas(TensorMapBits) char argument[4096];
+    char* next = argument;
+    const auto append = [&](const auto& value) {
+      require(next + sizeof(value) <= std::end(argument), "too many operands");
+      std::memcpy(next, &value, sizeof(value));
+      next += sizeof(value);
+    };
+    for (size_t i = 0; i < box_rows.size(); ++i) {
+      const Buffer buffer = call.buffer(i);
+      const int64_t rows = buffer.shape[buffer.rank - 2], columns = buffer.shape[buffer.rank - 1];
+      const int bytes = size_of(buffer.dtype);
+      const int64_t count = buffer.bytes() / (rows * columns * bytes);
+      append(gpu::tensor_map({buffer.data, bytes, count, rows, columns}, box_rows[i]));
+    }
+    for (int i = 0; i < call.buffers(); ++i) append(call.buffer(i).data);
+    for (const int64_t number : numbers) append(number);
+
+    const gpu::Binary binary = binary_of(call);
+    const int threads = call.attribute<int64_t>("threads");
+    gpu::launch(gpu::loaded(binary),
+                {call.attribute<int64_t>("blocks"), threads, binary.shared_bytes}, stream,
+                argument);
+  }
+};
+
+}  // namespace
+
+void add_targets(xla::Targets& targets) { xla::add_targets<PairsOp, LoadKernel>(targets); }
+
+}  // namespace jax_ops::pairs

@@ -1,0 +1,9 @@
+#pragma once
+
+#include "xla/target.h"
+
+namespace jax_ops::pairs {
+
+void add_targets(xla::Targets& targets);
+
+}  // namespace jax_ops::pairs
