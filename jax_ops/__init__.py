@@ -10,6 +10,7 @@ from jax_ops._src.matmul.api import matmul_layer_norm, matmul_reduce, matmul_sof
 from jax_ops._src.norm.api import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 from jax_ops._src.norm.arguments import Stats
 from jax_ops._src.norm.quantize import Quantized
+from jax_ops._src.pairwise.api import Pairwise, pairwise
 from jax_ops._src.reduce.api import log_softmax, reduce, softmax
 from jax_ops._src.search.api import matmul_top_k, nearest_neighbors
 
@@ -17,6 +18,7 @@ __version__: str = _extension.version
 
 __all__ = [
     "BlockPtr",
+    "Pairwise",
     "Quantized",
     "Stats",
     "TokenStats",
@@ -32,6 +34,7 @@ __all__ = [
     "matmul_softmax",
     "matmul_top_k",
     "nearest_neighbors",
+    "pairwise",
     "permute",
     "reduce",
     "reference",

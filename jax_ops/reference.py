@@ -6,6 +6,7 @@ from jax_ops._src.elementwise import api as _elementwise
 from jax_ops._src.loss import api as _loss
 from jax_ops._src.matmul import api as _matmul
 from jax_ops._src.norm import api as _norm
+from jax_ops._src.pairwise import api as _pairwise
 from jax_ops._src.reduce import api as _reduce
 from jax_ops._src.search import api as _search
 
@@ -21,6 +22,7 @@ matmul_reduce = _twin(_matmul.matmul_reduce)
 matmul_softmax = _twin(_matmul.matmul_softmax)
 matmul_top_k = _twin(_search.matmul_top_k)
 nearest_neighbors = _twin(_search.nearest_neighbors)
+pairwise = _twin(_pairwise.pairwise)
 permute = _twin(_elementwise.permute)
 reduce = _twin(_reduce.reduce)
 rms_norm = _twin(_norm.rms_norm)

@@ -18,7 +18,12 @@ jax.config.update("jax_num_cpu_devices", 6)
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
+from jax_ops._src import compiler  # noqa: E402
+from jax_ops._src.pairs import launch  # noqa: E402
+from tests.emulator import host_compiler  # noqa: E402
 from tests.support import EMULATED  # noqa: E402  It starts JAX's back end.
+
+launch.avoids_small_kernels = False
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=40
@@ -54,6 +59,12 @@ def pytest_addoption(parser):
         action="store_true",
         help="let LLVM optimize XLA's own loops on the CPU, as it does for users",
     )
+
+
+def pytest_configure(config):
+    # Kernels that are compiled at run time stay out of the user's own cache.
+    os.environ.setdefault("JAX_OPS_CACHE_DIR", str(config.rootpath / "build" / "kernels"))
+    compiler.FINDERS["emulator"] = lambda *_: host_compiler.target(config.getoption("emulate"))
 
 
 def pytest_collection_modifyitems(config, items):

@@ -146,6 +146,51 @@ def _through_windows(f, x, shift):
     return one_row(x + _in_every_row(shift, x))
 
 
+def _pairs(name, call, others, **more):
+    """Earlier axes of the rows are batches."""
+
+    def on_any_rows(f, x, *rest):
+        arrays = (x, *rest)
+        shapes = [getattr(array, "shape", None) for array in arrays]
+        if None in shapes or not shapes[0] or shapes[1:] != others(shapes[0][-1]):
+            return f(lambda *_: 0.0, x, rest) @ np.ones(0)
+        if x.ndim == 1:
+            return jax.tree.map(lambda result: result[0], call(f, x[None], *rest))
+        if x.ndim == 2:
+            return call(f, *arrays)
+        return jax.vmap(lambda x: on_any_rows(f, x, *rest))(x)
+
+    def shapes(rows, size):
+        return [(*rows, size), *others(size)]
+
+    return Entry(f"pairwise-{name}", on_any_rows, shapes, (0,), ("pairs",), (), **more)
+
+
+def _smoothed(f, x, y, values, width):
+    if jax.typeof(width).sharding.spec.reduced:  # JAX refuses arithmetic on it.
+        width = jax.reshard(width, jax.P())
+
+    def gaussian(x, y):
+        return jnp.exp(-jnp.sum((x - y) ** 2) / (x.size + 1 + 10 * width**2))
+
+    return f(gaussian, x, y, precision="highest") @ values
+
+
+def _attended(f, x, y, values):
+    scores = f(
+        lambda x, y: jax.nn.softplus(x @ y[0]) / 3,
+        x,
+        (y, np.arange(10)),
+        where=lambda _, y: y[1] != 3,
+        precision="highest",
+    )
+    return scores.softmax() @ values, scores.reduce("logsumexp", 1)
+
+
+def _searched(f, x, y):
+    return f(jnp.dot, x, y, precision="highest").top_k(2)
+
+
 ENTRIES = [
     _norm("rms_norm", lambda f, x, w: f(x, w, weight_offset=1.0), 1, 1),
     _norm("layer_norm", lambda f, x, w, b: f(x, w, b, return_stats=True), 1, 2),
@@ -203,6 +248,9 @@ ENTRIES = [
         ("norm_backward",),
         knows_its_rows=True,
     ),
+    _pairs("product", _smoothed, lambda size: [(10, size), (10, 2), ()]),
+    _pairs("softmax", _attended, lambda size: [(10, size), (10, 20)]),
+    _pairs("top_k", _searched, lambda size: [(10, size)]),
     _along_rows("reduce", lambda f, x, m: f(x, ("var", "logsumexp"), -1, where=m), ()),
     _along_rows("softmax", lambda f, x, m: f(x, where=m), ("softmax_backward",)),
     _along_rows("log_softmax", lambda f, x, _: f(x), ("softmax_backward",)),

@@ -101,6 +101,13 @@ def integer(name: str, value: Any) -> int:
         raise TypeError(f"{name} is {value!r}; pass an int") from None
 
 
+def count(name: str, value: Any, most: Any, because: str) -> int:
+    found = integer(name, value)
+    if found < 0 or (isinstance(most, int) and found > most):
+        raise ValueError(f"{name} is {found}, but {because}; pass a {name} from 0 to {most}")
+    return found
+
+
 def scalar(name: str, value: Any, *, complex_too: bool = False) -> jax.Array:
     """One number, which may be traced."""
     found = array(name, value)

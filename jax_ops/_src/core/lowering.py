@@ -20,6 +20,7 @@ def lower(
     identity: str,
 ) -> Any:
     """`identity` says what the kernel does, in the same words in every process."""
+    ctx = ctx.replace(avals_in=[*map(sharding.unvarying, operand_types(ctx))])
     results = dict(zip(axes.results, ctx.avals_out, strict=True))
     function = plain
     if kernel is not None and 0 not in axes.sizes.values():

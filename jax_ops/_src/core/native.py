@@ -23,8 +23,10 @@ except ModuleNotFoundError as error:
     ) from error
 
 __all__ = [
+    "architectures",
     "build_identity",
     "call",
+    "devices",
     "extension",
     "has_dtype",
     "has_kernels",
@@ -109,7 +111,7 @@ def has_warpgroups(platform: str) -> bool:
     is_built = platform == "cuda" and "sm_90a" in extension.gpu_architectures
     return (
         is_built
-        and _architectures(platform) == ["sm_90"]
+        and architectures(platform) == ["sm_90"]
         and not extension.uses_portable_gpu_paths()
     )
 
@@ -129,7 +131,7 @@ def why_no_kernels(platform: str) -> str | None:
     """What keeps this build's kernels off a platform, and the remedy."""
     if _refusal or platform == "cpu":
         return _refusal
-    chips = _architectures(platform)
+    chips = architectures(platform)
     if too_old := [chip for chip in chips if chip.startswith("sm_") and _number(chip) < 80]:
         return f"its kernels need sm_80 or newer, and this is {too_old[0]}"
     built = extension.gpu_architectures if runs_gpu_kernels(platform) else []
@@ -153,13 +155,16 @@ def why_no_kernels(platform: str) -> str | None:
     return None
 
 
-def _architectures(platform: str) -> list[str]:
-    """Those of this process's devices; none when lowering ahead of time for another machine."""
+def devices(platform: str) -> list[Any]:
+    """This process's; none when lowering ahead of time for another machine."""
     try:
-        devices = jax.local_devices(backend=platform)
+        return jax.local_devices(backend=platform)
     except RuntimeError:
         return []
-    found = {str(getattr(device, "compute_capability", "")) for device in devices} - {""}
+
+
+def architectures(platform: str) -> list[str]:
+    found = {str(getattr(device, "compute_capability", "")) for device in devices(platform)} - {""}
     return sorted(f"sm_{c.replace('.', '')}" if platform == "cuda" else c for c in found)
 
 

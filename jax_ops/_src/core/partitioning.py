@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from jax_ops._src.core import layout, sharding
-from jax_ops._src.core.checks import accumulator
+from jax_ops._src.core.checks import widened
 from jax_ops._src.core.signature import Arrays, Axes, Shaped
 
 Function = Callable[[Arrays], Arrays]
@@ -100,7 +100,7 @@ def partition(
     def local_type(name: str) -> Shaped:
         dtype = results[name].dtype
         if summed_over[name]:  # Round once, after the devices' sum.
-            dtype = accumulator(dtype)
+            dtype = widened(dtype)
         return jax.ShapeDtypeStruct(shard.shape(name), dtype)
 
     def without_padding(name: str, operand: jax.Array) -> jax.Array:

@@ -137,10 +137,15 @@ def keeping_reduced(function: Callable[[Arrays], Arrays], axes: Axes, operands: 
 
 def without_reduced(array: jax.Array) -> jax.Array:
     """For arithmetic that JAX refuses on a `reduced` array. Its gradient is then all-reduced."""
+    return replicated(array, array.ndim)
+
+
+def replicated(array: jax.Array, first: int = 0) -> jax.Array:
+    """Whole on each device along the axes from `first` on, and not `reduced`."""
     own = jax.typeof(array).sharding
-    if not own.spec.reduced:
+    if not own.spec.reduced and not any(own.spec.partitions[first:]):
         return array
-    return jax.reshard(array, NamedSharding(own.mesh, PartitionSpec(*own.spec.partitions)))
+    return jax.reshard(array, NamedSharding(own.mesh, PartitionSpec(*own.spec.partitions[:first])))
 
 
 def conform(value: jax.Array, aval: ShapedArray) -> jax.Array:
@@ -170,6 +175,11 @@ def without_explicit_axes(
             )
 
     return automatic
+
+
+def unvarying(aval: ShapedArray) -> ShapedArray:
+    """For code that is only lowered. It then need not cast its constants inside `shard_map`."""
+    return aval.update(manual_axis_type=aval.manual_axis_type.update(varying=frozenset()))
 
 
 def _vary(value: jax.Array, mesh_axes: frozenset[str]) -> jax.Array:

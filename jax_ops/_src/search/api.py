@@ -70,7 +70,7 @@ def matmul_top_k(
         transpose_b=transpose_b,
         precision=precision,
     )
-    count = _count(k, call.shape[-1], f"the product has shape {call.shape}")
+    count = checks.count("k", k, call.shape[-1], f"the product has shape {call.shape}")
     options = TopOptions(call.options, count, checks.flag("largest", largest))
     found = call.run(primitives.forward, _RESULTS, options)
     return found["values"], found["indices"]
@@ -134,16 +134,9 @@ def nearest_neighbors(
     return _nearest(
         arrays,
         twin.chosen(primitives.forward),
-        TopOptions(product, _count(k, shape[-1], f"there are {shape[-1]} points"), True),
+        TopOptions(product, checks.count("k", k, shape[-1], f"there are {shape[-1]} points"), True),
         checks.choice("metric", metric, ("euclidean", "sqeuclidean", "cosine")),
     )
-
-
-def _count(k: Any, columns: Any, because: str) -> int:
-    count = checks.integer("k", k)
-    if count < 0 or (isinstance(columns, int) and count > columns):
-        raise ValueError(f"k is {count}, but {because}; pass a k from 0 to {columns}")
-    return count
 
 
 def _coordinates(name: str, value: Any) -> jax.Array:

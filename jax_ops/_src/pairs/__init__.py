@@ -1,0 +1,21 @@
+"""The engine for everything over pairs. These names are all that the families may know of it."""
+
+from jax_ops._src.pairs.primitive import run
+from jax_ops._src.pairs.program import Best, Emit, Product, Read, Side, Sink, Softmax, Sum, Term
+from jax_ops._src.pairs.tracing import Formula, Traced, formula
+
+__all__ = [
+    "Best",
+    "Emit",
+    "Formula",
+    "Product",
+    "Read",
+    "Side",
+    "Sink",
+    "Softmax",
+    "Sum",
+    "Term",
+    "Traced",
+    "formula",
+    "run",
+]

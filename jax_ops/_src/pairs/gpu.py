@@ -1,0 +1,218 @@
+"""Instantiates the kernel of cc/ops/pairs/device/ for a job, compiles it and calls it."""
+
+import dataclasses
+import hashlib
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_ops._src import compiler
+from jax_ops._src.core import native
+from jax_ops._src.core.signature import Arrays
+from jax_ops._src.pairs import plan, printer, products
+from jax_ops._src.pairs.body import Body, words_for
+from jax_ops._src.pairs.job import Job, result_strides
+from jax_ops._src.pairs.printer import Buffer, Type
+from jax_ops._src.pairs.program import Best, Product, Side, Sink, Softmax, Sum
+from jax_ops._src.pairs.scalars import Scalar, Unsupported
+
+_WIDEST_VALUES = 128
+"""In one launch. Past two launches, it costs less to store chunks of the weights."""
+_MOST_KEPT = 72
+"""Registers for each row, of the sinks that share a launch."""
+_LARGEST_K = 256
+_ARGUMENT_BYTES = 4096
+
+
+def run(job: Job, platform: str) -> Arrays:
+    """The partials of its sinks."""
+    target = compiler.target(platform)
+    if target is None:
+        raise Unsupported("there is no run-time compiler")
+    pieces = {sink.name: _narrowed(job, sink) for sink in job.program.sinks}
+    program = dataclasses.replace(job.program, sides=job.sides)
+    found: Arrays = {}
+    for sinks in _launches([piece for own in pieces.values() for piece in own]):
+        found |= _Launch(Job(program.keeping(sinks), job.operands, job.is_padded), target).call()
+    return found | {
+        name: jnp.concatenate([found[piece.name] for piece in own], -1)
+        for name, own in pieces.items()
+        if len(own) > 1
+    }
+
+
+def _narrowed(job: Job, sink: Sink) -> list[Sink]:
+    """Sinks for the parts of its values. The first has its name."""
+    if isinstance(sink, Best) and sink.k > _LARGEST_K:
+        raise Unsupported(f"k is more than {_LARGEST_K}")
+    term = sink.terms[0]
+    if not (isinstance(sink, Sum | Softmax) and term.values and sink.width > _WIDEST_VALUES):
+        return [sink]
+    if sink.width > 2 * _WIDEST_VALUES:
+        raise Unsupported(f"it multiplies by vectors of more than {2 * _WIDEST_VALUES}")
+    found: list[Sink] = []
+    for suffix, part in zip(
+        ("", "_rest"), jnp.split(job.operands[term.values], [_WIDEST_VALUES], -1), strict=True
+    ):
+        own = dataclasses.replace(term, values=job.add(part, Side.COLUMN))
+        terms: dict[str, Any] = {"terms": (own,)} if isinstance(sink, Sum) else {"term": own}
+        found.append(
+            dataclasses.replace(sink, name=sink.name + suffix, width=part.shape[-1], **terms)
+        )
+    return found
+
+
+def _launches(sinks: Sequence[Sink]) -> Iterator[list[Sink]]:
+    """A launch has one k, and as many sinks as there are registers for."""
+    by_k: dict[int, list[Sink]] = defaultdict(list)
+    usual = max(map(_list_length, sinks))
+    for sink in sinks:
+        by_k[_list_length(sink) or usual].append(sink)
+    for own in by_k.values():
+        group: list[Sink] = []
+        for sink in own:
+            if group and sum(plan.kept_for_row(s, 16) for s in (*group, sink)) > _MOST_KEPT:
+                yield group
+                group = []
+            group.append(sink)
+        yield group
+
+
+def _list_length(sink: Sink) -> int:
+    return sink.k if isinstance(sink, Best) and sink.k > 1 else 0
+
+
+class _Launch:
+    def __init__(self, job: Job, target: compiler.Target) -> None:
+        self._job, self._target, self._words = job, target, words_for(job)
+        self._products = products.Products(job, self._words, target.chip.has_warpgroups)
+        self._body = Body(job, self._words, self._words.floats == np.float32, self._products.add)
+        self._weights: list[Scalar] = []
+        self._factors: list[Scalar] = []
+        self._result_scales: Arrays = {}
+        self._sinks = [self._sink(sink) for sink in job.program.sinks]
+        self._formula = printer.Formula(
+            self._words, self._body.mask, self._weights, self._factors, self._products.estimates
+        )
+        # Those that a main loop fetches come first, since they may have tensor maps.
+        own = [*self._products.fetched, *self._products.dots.buffers()]
+        self._operands = {name: job.operands[name] for name in own}
+        self._operands |= {n: job.operands[n].astype(t) for n, t in self._formula.reads.items()}
+
+    def call(self) -> Arrays:
+        job, words, chip = self._job, self._words, self._target.chip
+        loop, binary = self._compiled()
+        k, entry_bytes = max(map(_list_length, job.program.sinks)), 2 * words.floats.itemsize
+        schedule = plan.Schedule.of(job, loop, chip, k, entry_bytes)
+        types = job.result_types(schedule.splits, words.floats)
+        lists = jax.ShapeDtypeStruct(
+            (schedule.blocks * schedule.list_entries * entry_bytes,), np.uint8
+        )
+        results = {name: types.get(name, lists) for name in self._results()}
+
+        mapped = self._products.fetched if chip.has_warpgroups else {}
+        strides = [
+            np.array(job.strides(name)) // (np.prod(array.shape[-2:]) if name in mapped else 1)
+            for name, array in self._operands.items()
+        ]
+        rank = len(job.batch)
+        strides += [result_strides(types[n]) if n in types else [0] * (rank + 2) for n in results]
+        with np.errstate(over="ignore"):
+            numbers = np.array([x.value for x in self._formula.numbers] + [0, 0], words.floats)
+        integers = [
+            *dataclasses.astuple(schedule),
+            *(job.batch or [1]),
+            *np.pad(strides, [(0, 0), (int(not rank), 0)]).ravel(),
+            *np.frombuffer(numbers.tobytes()[: numbers.nbytes // 8 * 8], np.int64),
+        ]
+        if 128 * len(mapped) + 8 * (len(strides) + len(integers)) > _ARGUMENT_BYTES - 64:
+            raise Unsupported("it has too many operands")
+        found = native.call(
+            "pairs",
+            self._operands,
+            results,
+            binary=binary,
+            digest=hashlib.sha256(binary).hexdigest(),
+            shared_bytes=loop.shared_bytes,
+            threads=loop.threads,
+            blocks=schedule.blocks,
+            box_rows=np.array(
+                [
+                    loop.block_rows if side is Side.ROW else loop.tile_columns
+                    for side in mapped.values()
+                ],
+                np.int64,
+            ),
+            numbers=np.array(integers, np.int64),
+        )
+        found = self._body.times_common_factors(job.merged(found))
+        return found | {name: found[name] * scale for name, scale in self._result_scales.items()}
+
+    def _results(self) -> list[str]:
+        """In the order that the sinks expect."""
+        return [
+            name
+            for sink in self._job.program.sinks
+            for name in (*sink.results, *[f"{sink.name}_lists"] * bool(_list_length(sink)))
+        ]
+
+    def _compiled(self) -> tuple[plan.Loop, bytes]:
+        """With the first loop that spills no registers, or else with the roomiest."""
+        job, formula, chip = self._job, self._formula, self._target.chip
+        buffers = {name: i for i, name in enumerate([*self._operands, *self._results()])}
+        maps = len(self._products.fetched) * chip.has_warpgroups
+        counts = (maps, len(buffers), max(len(job.batch), 1), max(len(formula.numbers), 1))
+        is_double = self._words.floats == np.float64
+        demand = plan.Demand(
+            formula, job.program.sinks, is_double, self._products.depths, job.rows <= 96
+        )
+        for loop in plan.loops(demand, chip):
+            source = formula.source(
+                buffers,
+                arguments=Type("pairs::Arguments", "Acc", *counts),
+                dots=self._products.dots,
+                values=self._products.values,
+                kernel=Type("Kernel", "Formula", "Loop", *self._sinks),
+                loop=loop.type,
+                headers=["kernel", f"loops/{loop.header}", "sinks/best", "sinks/softmax"],
+                shared_bytes=loop.shared_bytes,
+                is_small=plan.is_small(demand, loop),
+            )
+            binary = self._target.compiled(source, job.program.body.line)
+            if not binary.spilled_bytes:
+                break
+        return loop, binary.code
+
+    def _sink(self, sink: Sink) -> Type:
+        body, scalars, term = self._body, self._body.scalars, sink.terms[0]
+        start = ("Loop", Buffer(next(iter(sink.results))), len(self._weights))
+        values = unit = None
+        if term.values and plan.has_long_values(sink):
+            values, unit, scale = self._products.add_values(body, term.values, term.exact)
+            self._result_scales |= {} if scale is None else {sink.name: scale}
+
+        if isinstance(sink, Sum):
+            weights = body.without_common_factors(sink, values is None)
+            self._weights += [scalars.apply("mul", x, unit) if unit else x for x in weights]
+            if values:
+                return Type("WeightedSumSink", *start, values)
+            return Type("SumSink", *start, len(weights))
+        (weight,) = body.weights(term.weight)
+        if isinstance(sink, Softmax):
+            self._weights.append(scalars.rounded(weight))
+            first = len(self._factors)
+            if values:
+                self._factors += [unit] if unit else []
+                mean = Type("LongMean", "Loop", values, first if unit else -1)
+            else:
+                self._factors += body.vector(term.values) if term.values else []
+                mean = Type("ShortMean", "Loop", first, len(self._factors) - first)
+            return Type("SoftmaxSink", *start, mean)
+        self._weights.append(scalars.settled(weight))
+        if isinstance(sink, Product):
+            return Type("ProductSink", *start)
+        return Type("BestSink" if sink.k > 1 else "LargestSink", *start)

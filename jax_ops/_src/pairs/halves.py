@@ -1,0 +1,98 @@
+"""Makes float32 operands fit a GPU's float16 matrix units.
+
+float16 has TF32's ten bits of fraction, at twice its speed, but little range. So each vector is
+scaled by a power of two, its *unit*, which the formula multiplies back in. Where all of float32's
+bits count, a number is the sum of a high and a low half, and a product is three products of those.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+BOX = 64
+"""How many elements of a vector a main loop fetches at once."""
+_PACK = 8
+"""Vectors must be whole packs of 16 bytes."""
+_TOP = 12
+"""A vector's largest element is scaled to about 2 to this power."""
+
+
+class Scaled(NamedTuple):
+    halves: jax.Array
+    unit: jax.Array | None = None
+
+
+def for_dot(first: jax.Array, second: jax.Array, exact: bool) -> tuple[Scaled, Scaled]:
+    """The dot product of two vectors of halves, times both units, is that of the vectors."""
+    if first.dtype == second.dtype and first.dtype.itemsize == 2:
+        return Scaled(padded(first, _PACK)), Scaled(padded(second, _PACK))
+    first, second = (padded(array.astype(jnp.float32), _PACK) for array in (first, second))
+    sizes = _feature_sizes(second, lacking(first, second))
+    (a, a_unit), (b, b_unit) = _normalized(first * sizes), _normalized(second * (1 / sizes))
+    if not exact:
+        return Scaled(_high(a), a_unit), Scaled(_high(b), b_unit)
+    # The smallest terms go first, since the units truncate. An infinity must meet no low half.
+    left = (_low(a), _high(_finite(a)), _high(a))
+    right = (_high(_finite(b)), _low(b), _high(b))
+    return Scaled(jnp.concatenate(left, -1), a_unit), Scaled(jnp.concatenate(right, -1), b_unit)
+
+
+def for_values(values: jax.Array, exact: bool) -> tuple[Scaled, jax.Array | None]:
+    """As `Values` in device/products.h has them, and what must multiply each result's vector."""
+    if values.dtype.itemsize == 2 and not exact:
+        return Scaled(padded(values, _PACK)), None
+    sizes = _feature_sizes(values := values.astype(jnp.float32), ())
+    scaled, unit = _normalized(values * (1 / sizes))
+    if not exact:
+        return Scaled(padded(_high(scaled), _PACK), unit), sizes
+    boxes = padded(scaled, BOX).reshape(*values.shape[:-1], -1, BOX)
+    both = jnp.concatenate([_low(boxes), _high(boxes)], -1)
+    return Scaled(both.reshape(*values.shape[:-1], -1), unit), sizes
+
+
+def padded(array: jax.Array, multiple: int) -> jax.Array:
+    return jnp.pad(array, [*[(0, 0)] * (array.ndim - 1), (0, -array.shape[-1] % multiple)])
+
+
+def transposed(values: jax.Array) -> jax.Array:
+    return padded(values.mT, _PACK)
+
+
+def lacking(array: jax.Array, other: jax.Array) -> list[int]:
+    """The axes of the batch that only the other has. What is taken from the other must not differ
+    along them, or the array would be expanded."""
+    return [axis for axis in range(array.ndim - 2) if array.shape[axis] < other.shape[axis]]
+
+
+def _feature_sizes(vectors: jax.Array, axes: Sequence[int]) -> jax.Array:
+    """A feature that is small in every vector, as it is in other units, must not be scaled away."""
+    sizes = jnp.abs(_finite(vectors))
+    relative = sizes * (1 / _power_below(sizes.max(-1, keepdims=True)))
+    return _power_below(relative.max((*axes, -2), keepdims=True), lowest=-60)
+
+
+def _normalized(vectors: jax.Array) -> tuple[jax.Array, jax.Array]:
+    unit = _power_below(jnp.abs(_finite(vectors)).max(-1, keepdims=True)) * np.float32(2.0**-_TOP)
+    return vectors * (1 / unit), unit
+
+
+def _power_below(sizes: jax.Array, lowest: int = _TOP - 126) -> jax.Array:
+    """Of two, and within what can be inverted."""
+    bits = jax.lax.bitcast_convert_type(sizes, jnp.int32) & 0x7F800000
+    return jax.lax.bitcast_convert_type(bits.clip(127 + lowest << 23, 253 << 23), jnp.float32)
+
+
+def _finite(array: jax.Array) -> jax.Array:
+    return jnp.where(jnp.isfinite(array), array, 0)
+
+
+def _high(array: jax.Array) -> jax.Array:
+    return array.astype(jnp.float16)
+
+
+def _low(array: jax.Array) -> jax.Array:
+    # XLA would drop a conversion to float16 and back.
+    return _high(_finite(array - jax.lax.reduce_precision(array, 8, 10)))

@@ -1,0 +1,112 @@
+"""Serves one device's part of a program, by kernels where they can and in chunks otherwise.
+
+A kernel's sinks are all of rows. So those of columns take a second launch, with the sides
+exchanged, which needs no atomics and gives the same bits in every run.
+"""
+
+import dataclasses
+import functools
+import logging
+import math
+from collections.abc import Mapping, Sequence
+
+import jax
+import jax.numpy as jnp
+
+from jax_ops._src.core import native
+from jax_ops._src.core.signature import Arrays, Shaped
+from jax_ops._src.pairs import chunks, cpu, folding, gpu
+from jax_ops._src.pairs.job import Job
+from jax_ops._src.pairs.program import Program, Side, Sink, Softmax, Sum, Term
+from jax_ops._src.pairs.scalars import Unsupported
+
+avoids_small_kernels = True
+"""Tests turn it off, so that they reach the kernels at sizes that they can afford."""
+
+_log = logging.getLogger("jax_ops")
+
+
+def run(
+    program: Program, operands: Arrays, types: Mapping[str, Shaped], platform: str, is_padded: bool
+) -> Arrays:
+    """The partials of all the sinks."""
+    of_side = {side: [sink for sink in program.sinks if sink.side is side] for side in Side}
+    # A sum over all pairs is that of either side's sums.
+    host = Side.COLUMN if of_side[Side.COLUMN] and not of_side[Side.ROW] else Side.ROW
+    of_side[host] += of_side[Side.CONSTANT]
+    found: Arrays = {}
+    for side in (Side.ROW, Side.COLUMN):
+        if of_side[side] and not program.selection:
+            own = program.keeping(of_side[side])
+            try:
+                found |= _of_rows(
+                    own if side is Side.ROW else own.exchanged(), operands, platform, is_padded
+                )
+            except Unsupported as reason:
+                _log.debug("A formula over pairs runs as plain JAX, because %s.", reason)
+    found = {name: jnp.broadcast_to(array, types[name].shape) for name, array in found.items()}
+    if left := types.keys() - found.keys():
+        wanted = {name: like for name, like in types.items() if name in left}
+        found |= chunks.run(program.giving(left), operands, wanted, platform, is_padded)
+    return found
+
+
+def _of_rows(program: Program, operands: Arrays, platform: str, is_padded: bool) -> Arrays:
+    pieces = {sink.name: _with_one_product(sink) for sink in program.sinks}
+    simple = program.keeping(piece for own in pieces.values() for piece in own)
+    read = simple.reads(term for sink in simple.sinks for term in sink.terms)
+    operands = {name: array for name, array in operands.items() if name in read}
+    launch = functools.partial(_launch, platform, is_padded)
+    found = launch(simple, operands) if is_padded else folding.folded(launch, simple, operands)
+    for sink in program.sinks:
+        if isinstance(sink, Sum):
+            first, *rest = (found.pop(piece.name) for piece in pieces[sink.name])
+            total = sum(rest, first)
+            found[sink.name] = total.sum(-2) if sink.side is Side.CONSTANT else total
+    return found
+
+
+def _with_one_product(sink: Sink) -> Sequence[Sink]:
+    """Sinks whose sum this one is, and which have one term with values or none."""
+    if not isinstance(sink, Sum):
+        return [sink]
+    groups: list[tuple[Term, ...]] = [(term,) for term in sink.terms if term.values]
+    groups.append(tuple(term for term in sink.terms if not term.values))
+    return [
+        dataclasses.replace(sink, name=f"{sink.name}_{number}", side=Side.ROW, terms=terms)
+        for number, terms in enumerate(filter(None, groups))
+    ]
+
+
+def _launch(platform: str, is_padded: bool, program: Program, operands: Arrays) -> Arrays:
+    job, on_gpu = Job(program, operands, is_padded), native.runs_gpu_kernels(platform)
+    if avoids_small_kernels and not _fills_tiles(job, on_gpu):
+        raise Unsupported("it has too few pairs for a kernel to win")
+    parts = gpu.run(job, platform) if on_gpu else cpu.run(job)
+    found: Arrays = {}
+    for sink in program.sinks:
+        own = {name: parts[name] for name in sink.results}
+        if sink.summed:
+            axes = [axis - 2 for axis in sink.summed]
+            own = {sink.name: own[sink.name].sum(axes, keepdims=True)}
+        found |= _in_own_type(sink, own)
+    return found
+
+
+def _fills_tiles(job: Job, on_gpu: bool) -> bool:
+    pairs = math.prod((job.members, job.rows, job.columns))
+    if on_gpu:
+        return job.rows >= 16 and job.columns >= 16 and pairs >= 1 << 18
+    return job.rows >= 16 and job.columns >= 4 and pairs >= 1 << 12
+
+
+def _in_own_type(sink: Sink, found: Arrays) -> Arrays:
+    """A kernel works in float64 if anything in the formula needs 64 bits."""
+    if isinstance(sink, Softmax) and found[sink.maximum].dtype != sink.dtype:
+        limits, wide = jnp.finfo(sink.dtype), found[sink.maximum]
+        maximum = jax.lax.reduce_precision(
+            wide.clip(limits.min, limits.max), limits.nexp, limits.nmant
+        )
+        found = {name: array * jnp.exp(wide - maximum) for name, array in found.items()}
+        found[sink.maximum] = maximum
+    return {name: found[name].astype(dtype) for name, (_, dtype) in sink.results.items()}

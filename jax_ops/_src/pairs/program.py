@@ -1,0 +1,374 @@
+"""Programs over pairs: the one parameter of the engine's primitive.
+
+For the pair of row i and column j a program reads its *inputs*, and its *body* turns them into a
+mask and some weights. Its *sinks* reduce the weights of the pairs that the mask keeps.
+
+An operand has the leading axes of the batch, then the axes of its side, and then a vector.
+"""
+
+import dataclasses
+import enum
+import functools
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from jax_ops._src.core import checks
+from jax_ops._src.core.checks import DType
+from jax_ops._src.core.signature import Result, Shaped, Signature
+from jax_ops._src.pairs.graph import COLUMN, ROW, Graph
+
+SHORT_VECTOR = 16
+"""Kernels spell out arithmetic on vectors up to this long. Longer ones only enter products."""
+
+ROWS, COLUMNS = ANCHORS = ("rows", "columns")
+"""Operands that every program has, and that give it its shape even if its body reads nothing of
+one side. They are True, and so False where XLA has padded a shard."""
+
+
+def is_short(length: Any) -> bool:
+    return isinstance(length, int) and length <= SHORT_VECTOR
+
+
+class Side(enum.Enum):
+    """The axes that an operand or a result has, of rows m and columns n."""
+
+    CONSTANT = ""
+    ROW = "m"
+    COLUMN = "n"
+    PAIR = "mn"
+    TRANSPOSED = "nm"
+
+    @property
+    def exchanged(self) -> "Side":
+        return Side(self.value.translate(str.maketrans("mn", "nm")))
+
+    @property
+    def bits(self) -> int:
+        """As a `Value`'s sides."""
+        return ROW * ("m" in self.value) | COLUMN * ("n" in self.value)
+
+
+@dataclass(frozen=True)
+class Read:
+    """An operand's vector."""
+
+    operand: str
+
+    @property
+    def operands(self) -> tuple[str, ...]:
+        return (self.operand,)
+
+    def exchanged(self) -> "Read":
+        return self
+
+
+@dataclass(frozen=True)
+class Dot:
+    """The sum of the dot products of each of `rows` with its partner in `columns`."""
+
+    rows: tuple[str, ...]
+    columns: tuple[str, ...]
+    exact: bool
+    """Whether float32 keeps all its bits, or may be rounded to TF32's."""
+
+    @staticmethod
+    def of(terms: Sequence[tuple[str, str]], exact: bool) -> "Dot":
+        return Dot(tuple(row for row, _ in terms), tuple(column for _, column in terms), exact)
+
+    @property
+    def operands(self) -> tuple[str, ...]:
+        return self.rows + self.columns
+
+    def exchanged(self) -> "Dot":
+        return Dot(self.columns, self.rows, self.exact)
+
+
+@dataclass(frozen=True)
+class Distance:
+    """The sum of the squared differences, each times its `scales` if there are any."""
+
+    row: str
+    column: str
+    scales: str | None = None
+
+    @property
+    def operands(self) -> tuple[str, ...]:
+        return (self.row, self.column, *filter(None, [self.scales]))
+
+    def exchanged(self) -> "Distance":
+        return Distance(self.column, self.row, self.scales)
+
+
+Input = Read | Dot | Distance
+
+
+@dataclass(frozen=True)
+class Term:
+    """One of the body's outputs: a vector, or a scalar that multiplies the vector of `values`."""
+
+    weight: int
+    values: str | None = None
+    exact: bool = False
+
+
+@dataclass(frozen=True)
+class Sum:
+    """Of the terms, over the axes that `side` lacks."""
+
+    name: str
+    side: Side
+    terms: tuple[Term, ...]
+    width: Any
+    dtype: DType
+    summed: tuple[int, ...] = ()
+    """The leading axes that it sums over too, counted back from the last of them, which is -1."""
+
+    @property
+    def results(self) -> dict[str, tuple[Any, DType]]:
+        """The length and the type of each one's vector."""
+        return {self.name: (self.width, self.dtype)}
+
+
+@dataclass(frozen=True)
+class _OfEachRow:
+    name: str
+    term: Term
+    dtype: DType
+    side = Side.ROW
+    summed = ()
+
+    @property
+    def terms(self) -> tuple[Term, ...]:
+        return (self.term,)
+
+
+@dataclass(frozen=True)
+class Softmax(_OfEachRow):
+    """Each row's largest finite weight, which has no derivative; the sum of the exponentials about
+    that; and, if the term has values, their mean under the softmax."""
+
+    width: Any = None
+
+    @property
+    def maximum(self) -> str:
+        return f"{self.name}_maximum"
+
+    @property
+    def total(self) -> str:
+        return f"{self.name}_total"
+
+    @property
+    def results(self) -> dict[str, tuple[Any, DType]]:
+        mean = {self.name: (self.width, self.dtype)} if self.term.values else {}
+        return dict.fromkeys((self.maximum, self.total), (1, self.dtype)) | mean
+
+
+@dataclass(frozen=True)
+class Best(_OfEachRow):
+    """Each row's k largest weights and their columns, ranked as in core/ranking.py."""
+
+    k: int
+
+    @property
+    def indices(self) -> str:
+        return f"{self.name}_indices"
+
+    @property
+    def results(self) -> dict[str, tuple[Any, DType]]:
+        return {self.name: (self.k, self.dtype), self.indices: (self.k, np.dtype(np.int32))}
+
+
+@dataclass(frozen=True)
+class Product(_OfEachRow):
+    """Of each row's weights. Its derivatives divide by them, so none should be 0."""
+
+    @property
+    def results(self) -> dict[str, tuple[Any, DType]]:
+        return {self.name: (1, self.dtype)}
+
+
+Sink = Sum | Softmax | Best | Product
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Program:
+    sides: Mapping[str, Side]
+    """Of each operand."""
+    inputs: tuple[Input, ...]
+    body: Graph
+    """Its first output is the mask, which stays outside what is differentiated."""
+    sinks: tuple[Sink, ...]
+    selection: str | None = None
+    """An operand that lists some columns for each row. Only those pairs exist then, and an operand
+    or a result over pairs has their places in the list for its columns."""
+
+    def __repr__(self) -> str:
+        return self._spelled
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Program) and self._spelled == other._spelled
+
+    def __hash__(self) -> int:
+        return hash(self._spelled)
+
+    @functools.cached_property
+    def _spelled(self) -> str:
+        sides = {name: side.value for name, side in self.sides.items()}
+        return (
+            f"Program{sides, self.inputs, self.body.fingerprint[:32], self.sinks, self.selection}"
+        )
+
+    def reads(self, terms: Iterable[Term]) -> frozenset[str]:
+        """The operands that these terms and the mask depend on."""
+        terms = list(terms)
+        used = self.body.only([0, *(term.weight for term in terms)]).used
+        inputs = (each for each, is_used in zip(self.inputs, used, strict=True) if is_used)
+        others = (*ANCHORS, self.selection, *(term.values for term in terms))
+        return frozenset(filter(None, others)).union(*(each.operands for each in inputs))
+
+    def keeping(self, sinks: Iterable[Sink]) -> "Program":
+        """With these sinks, and only the inputs and the weights that they need."""
+        sinks = tuple(sinks)
+        weights = [0, *dict.fromkeys(term.weight for sink in sinks for term in sink.terms)]
+        body = self.body.only(weights)
+        live = [number for number, is_used in enumerate(body.used) if is_used]
+
+        def renumbered(sink: Sink) -> Sink:
+            terms = [dataclasses.replace(t, weight=weights.index(t.weight)) for t in sink.terms]
+            if isinstance(sink, Sum):
+                return dataclasses.replace(sink, terms=tuple(terms))
+            return dataclasses.replace(sink, term=terms[0])
+
+        return Program(
+            self.sides,
+            tuple(self.inputs[number] for number in live),
+            Graph(tuple(body.inputs[number] for number in live), body.outputs),
+            tuple(map(renumbered, sinks)),
+            self.selection,
+        )
+
+    def giving(self, results: Collection[str]) -> "Program":
+        """Without what these results do not need."""
+
+        def trimmed(sink: Sink) -> Sink:
+            if isinstance(sink, Softmax) and sink.name not in results:
+                return dataclasses.replace(sink, term=Term(sink.term.weight), width=None)
+            return sink
+
+        return self.keeping(trimmed(s) for s in self.sinks if s.results.keys() & {*results})
+
+    def exchanged(self) -> "Program":
+        """With the columns as its rows. Only sums can be; their results keep their shapes, and the
+        anchors their sides."""
+        sums = [sink for sink in self.sinks if isinstance(sink, Sum)]
+        assert len(sums) == len(self.sinks) and not self.selection
+        return Program(
+            {name: side.exchanged for name, side in self.sides.items()},
+            tuple(each.exchanged() for each in self.inputs),
+            self.body,
+            tuple(dataclasses.replace(sink, side=sink.side.exchanged) for sink in sums),
+        )
+
+    def anchor(self, side: Side) -> str:
+        return next(name for name in ANCHORS if self.sides[name] is side)
+
+    def labels(self, side: Side) -> tuple[str, ...]:
+        return ("m", "chosen") if self.selection and side is Side.PAIR else tuple(side.value)
+
+    def signature(self) -> Signature:
+        # The rows come first, so that they stay where one mesh axis shards both sides.
+        names = sorted(self.sides, key=lambda name: self.sides[name] is not Side.ROW)
+        operands = {name: (*self.labels(self.sides[name]), f"of_{name}") for name in names}
+        if self.selection:
+            operands[self.selection] = ("m", "chosen")
+        results, widths = {}, {}
+        for sink in self.sinks:
+            labels = self.labels(sink.side)
+            for name, (width, dtype) in sink.results.items():
+                terms = sink.terms if name == sink.name else [Term(sink.terms[0].weight)]
+                widths[f"of_{name}"] = width
+                results[name] = Result(
+                    (*labels, f"of_{name}"),
+                    dtype,
+                    self.reads(terms),
+                    summed=tuple(axis - len(labels) - 1 for axis in sink.summed),
+                    merged=not isinstance(sink, Sum),
+                )
+        whole = {labels[-1] for labels in operands.values()} | widths.keys()
+        whole |= {"n"} if self.selection else set()
+        return Signature(operands, results, frozenset(whole), ignores_zeros=True, sizes=widths)
+
+
+def input_type(read: Input, operands: Mapping[str, Shaped]) -> jax.ShapeDtypeStruct:
+    """As the body gets it: no float is narrower than float32."""
+    if isinstance(read, Read):
+        like = operands[read.operand]
+        return jax.ShapeDtypeStruct(like.shape[-1:], checks.widened(like.dtype))
+    dtypes = (checks.accumulator(operands[name].dtype) for name in read.operands)
+    return jax.ShapeDtypeStruct((), checks.promote(*dtypes))
+
+
+Emit = Callable[[jax.Array], int]
+"""Makes a value one of the body's outputs, and gives its number."""
+
+
+class Operands:
+    """Arrays by name, and the side of each. More may be added."""
+
+    def __init__(self, sides: Mapping[str, Side], operands: Mapping[str, Any]) -> None:
+        self.sides, self.operands = dict(sides), dict(operands)
+
+    def add(self, array: jax.Array, side: Side) -> str:
+        """The operand's name. An array that is there already keeps its own."""
+        for name, other in self.operands.items():
+            if other is array and self.sides[name] is side:
+                return name
+        return self.add_new(array, side)
+
+    def add_new(self, array: jax.Array, side: Side) -> str:
+        name = f"operand{len(self.sides)}"
+        self.sides[name], self.operands[name] = side, array
+        return name
+
+
+class Builder(Operands):
+    """Makes a program, which may build on the operands of another."""
+
+    def formula(
+        self, inputs: Iterable[Input], body: Callable[[Mapping[Input, jax.Array]], Sequence[Any]]
+    ) -> Program:
+        """A program with no sinks. `body` is traced with one pair's inputs."""
+        inputs = tuple(dict.fromkeys(inputs))
+        with jax.numpy_dtype_promotion("standard"):
+            graph = Graph.trace(
+                lambda *values: body(dict(zip(inputs, values, strict=True))),
+                [input_type(each, self.operands) for each in inputs],
+            )
+        return Program(dict(self.sides), inputs, graph, ())
+
+    def program(
+        self,
+        inputs: Iterable[Input],
+        write: Callable[[Mapping[Input, jax.Array], Emit], tuple[Any, Sequence[Sink]]],
+        selection: str | None = None,
+    ) -> Program:
+        """`write` is traced with one pair's inputs, and gives the mask and the sinks."""
+        sinks: list[Sink] = []
+
+        def body(given: Mapping[Input, jax.Array]) -> list[Any]:
+            weights: list[jax.Array] = []
+
+            def emit(weight: jax.Array) -> int:
+                weights.append(weight)
+                return len(weights)
+
+            mask, written = write(given, emit)
+            sinks.extend(written)
+            return [mask, *weights]
+
+        formula = self.formula(inputs, body)
+        return dataclasses.replace(formula, selection=selection).keeping(sinks)
