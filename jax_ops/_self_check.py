@@ -32,6 +32,10 @@ _EXAMPLES: dict[str, tuple[Shapes, dict[str, Any]]] = {
     "block_ptr": ([_ROWS], {"block_shape": (8, 64), "offsets": [[-3, 740], [1, 700]]}),
     "matmul_top_k": (_FACTORS, {"k": 5, "precision": "highest"}),
     "nearest_neighbors": ([(33, 40), (770, 40)], {"k": 5}),
+    "pairwise": (
+        [(600, 3), (770, 3)],
+        {"spec": lambda x, y: jnp.cos(x @ y), "precision": "highest"},
+    ),
     "linear_cross_entropy": (
         _FACTORS,
         {"labels": np.arange(33), "reduction": "mean", "precision": "highest"},
@@ -44,6 +48,8 @@ def _value_and_gradients(function: Callable[..., Any], *arrays: jax.Array) -> An
         found = function(*arrays)
         if isinstance(found, jax_ops.BlockPtr):
             found = found.advance(1).store(found.load()).array
+        if isinstance(found, jax_ops.Pairwise):
+            found = found @ arrays[1]
         return [leaf.astype(jnp.float32) for leaf in jax.tree.leaves(found)]
 
     value, pullback = jax.vjp(floats, *arrays)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 
-from jax_ops.bench import blocks, elementwise, loss, matmul, model, norm, reduce, search
+from jax_ops.bench import blocks, elementwise, loss, matmul, model, norm, pairwise, reduce, search
 from jax_ops.bench.case import Case, Scale
 
 FAMILIES: dict[str, Callable[[Scale], Iterable[Case]]] = {
@@ -10,6 +10,7 @@ FAMILIES: dict[str, Callable[[Scale], Iterable[Case]]] = {
     "reduce": reduce.cases,
     "matmul": matmul.cases,
     "loss": loss.cases,
+    "pairwise": pairwise.cases,
     "search": search.cases,
     "elementwise": elementwise.cases,
     "blocks": blocks.cases,
