@@ -1,19 +1,25 @@
 """Folds an axis of the batch into the rows, the columns or the values, if only those have it.
 
 Then a `vmap` over single queries fills tiles, the gradient of a shared operand is not held for each
-member, and a `vmap` over values works out each weight once.
+member, and a `vmap` over values works out each weight once, in its gradient too.
 """
 
 import dataclasses
+import functools
+import itertools
+import math
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 
-from jax_ops._src.core.signature import Arrays
-from jax_ops._src.pairs.program import ANCHORS, Program, Side, Sink, Softmax, Sum, is_short
+from jax_ops._src.core.signature import Arrays, resized
+from jax_ops._src.pairs import graph
+from jax_ops._src.pairs.program import ANCHORS, Dot, Program, Side, Sink, Softmax, Sum, is_short
 
 Run = Callable[[Program, Arrays], Arrays]
+_LINEAR = {"add", "add_any", "sub", "neg", "reduce_sum", "convert_element_type"}
+_LINEAR |= {"broadcast_in_dim", "reshape", "squeeze"}
 
 
 def folded(run: Run, program: Program, operands: Arrays, axis: int = 0) -> Arrays:
@@ -21,59 +27,108 @@ def folded(run: Run, program: Program, operands: Arrays, axis: int = 0) -> Array
     rank = operands[program.anchor(Side.ROW)].ndim - 2
     if axis == rank:
         return run(program, operands)
-    size = max(array.shape[axis] for array in operands.values())
-    having = {name for name, array in operands.items() if array.shape[axis] > 1} - {*ANCHORS}
-    terms = [term for sink in program.sinks for term in sink.terms]
+    fold = _Fold(functools.partial(folded, run, axis=axis + 1), program, operands, axis)
+    summing = [sink for sink in program.sinks if axis - rank in sink.summed]
+    others = [sink for sink in program.sinks if sink not in summing]
+    if fold.having and summing:
+        own = _Fold(fold.then, program.keeping(summing), operands, axis)
+        if own.suits_dots():
+            rest = folded(run, program.keeping(others), operands, axis) if others else {}
+            return own.into_dots() | rest
+        if not others and fold.suits(Side.COLUMN):
+            return fold.into(Side.COLUMN)
+    elif fold.having and fold.suits(Side.ROW):
+        return {n: _parted(a, axis, -2, fold.size) for n, a in fold.into(Side.ROW).items()}
+    elif fold.having and fold.suits_values():
+        return fold.into_values()
+    return fold.then(program, operands)
 
-    def then(program: Program, operands: Arrays) -> Arrays:
-        return folded(run, program, operands, axis + 1)
 
-    def belongs_to(side: Side) -> bool:
-        own = {name for name in operands if program.sides[name] is side}
-        has_pairs = any(len(program.sides[name].value) == 2 for name in operands)
+class _Fold:
+    """The ways to fold one axis. `then` runs what comes of it."""
+
+    def __init__(self, then: Run, program: Program, operands: Arrays, axis: int) -> None:
+        self.then, self._program, self._axis = then, program, axis
+        self._terms = [term for sink in program.sinks for term in sink.terms]
+        read = program.reads(self._terms)
+        self._operands = {name: array for name, array in operands.items() if name in read}
+        sizes = {name: array.shape[axis] for name, array in self._operands.items()}
+        self.size = max(sizes.values())
+        self.having = {name for name, size in sizes.items() if size > 1} - {*ANCHORS}
+
+    def suits(self, side: Side) -> bool:
+        sides, operands = self._program.sides, self._operands
+        own = {name for name in operands if sides[name] is side}
+        has_pairs = any(len(sides[name].value) == 2 for name in operands)
         # An operand of that side which lacks the axis is expanded, and so must be small.
-        are_small = all(is_short(operands[name].shape[-1]) for name in own - having)
-        fits = size * operands[program.anchor(side)].shape[-2] < 2**30
-        return having <= own and are_small and fits and not has_pairs
+        are_small = all(is_short(operands[name].shape[-1]) for name in own - self.having)
+        fits = self.size * operands[self._program.anchor(side)].shape[-2] < 2**30
+        return self.having <= own and are_small and fits and not has_pairs
 
-    def along(side: Side) -> Arrays:
-        def fold(name: str, array: jax.Array) -> jax.Array:
-            if program.sides[name] is not side:
-                return jax.lax.slice_in_dim(array, 0, 1, axis=axis)
-            full = (*array.shape[:axis], size, *array.shape[axis + 1 :])
-            return _joined(jnp.broadcast_to(array, full), axis, -2)
+    def into(self, side: Side) -> Arrays:
+        own = {name for name in self._operands if self._program.sides[name] is side}
+        return self.then(self._program, self._joined(own, -2))
 
-        return then(program, {name: fold(name, array) for name, array in operands.items()})
+    def suits_values(self) -> bool:
+        weights = (dataclasses.replace(term, values=None) for term in self._terms)
+        has_one_term = all(len(sink.terms) == 1 for sink in self._program.sinks)
+        return has_one_term and self.having.isdisjoint(self._program.reads(weights))
 
-    if size == 1 or not having:
-        return then(program, operands)
-    if all(axis - rank in sink.summed for sink in program.sinks) and belongs_to(Side.COLUMN):
-        return along(Side.COLUMN)
-    if any(axis - rank in sink.summed for sink in program.sinks):
-        return then(program, operands)
-    if belongs_to(Side.ROW):
-        return {name: _parted(array, axis, -2, size) for name, array in along(Side.ROW).items()}
+    def into_values(self) -> Arrays:
+        program, size = self._program, self.size
+        widened = {sink.name for sink in program.sinks if sink.terms[0].values in self.having}
+        sinks = tuple(_widened(s, size) if s.name in widened else s for s in program.sinks)
+        found = self.then(dataclasses.replace(program, sinks=sinks), self._joined(self.having, -1))
+        return found | {name: _parted(found[name], self._axis, -1, size) for name in widened}
 
-    weights_read = program.reads(dataclasses.replace(term, values=None) for term in terms)
-    is_shared = all(operands[name].shape[axis] == 1 for name in weights_read)
-    if not is_shared or any(len(sink.terms) > 1 for sink in program.sinks):
-        return then(program, operands)
-    widened = {sink.name for sink in program.sinks if sink.terms[0].values in having}
-    sinks = tuple(_widened(s, size) if s.name in widened else s for s in program.sinks)
-    joined = {name: _joined(operands[name], axis, -1) for name in having}
-    found = then(dataclasses.replace(program, sinks=sinks), operands | joined)
-    return found | {name: _parted(found[name], axis, -1, size) for name in widened}
+    def suits_dots(self) -> bool:
+        """Whether the sum over the axis can be taken inside some dot products. The gradient of a
+        batch of values is like that."""
+        program, having = self._program, self.having
+        batched = [not having.isdisjoint(each.operands) for each in program.inputs]
+        are_dots = all(
+            isinstance(each, Dot) and having >= {*each.operands}
+            for each in itertools.compress(program.inputs, batched)
+        )
+        if not having or not are_dots or any(term.values in having for term in self._terms):
+            return False
+        degrees = dict(zip(program.body.inputs, map(float, batched), strict=True))
+        mask, *weights = graph.evaluate(program.body.outputs, degrees, _degrees, lambda _: 0.0)
+        return bool(mask == 0 and set(weights) == {1})
+
+    def into_dots(self) -> Arrays:
+        return self.then(self._program, self._joined(self.having, -1))
+
+    def _joined(self, names: set[str], into: int) -> Arrays:
+        """With the axis as the slower part of these operands' negative axis `into`."""
+
+        def joined(array: jax.Array) -> jax.Array:
+            axis, last = self._axis, array.ndim + into
+            full = jnp.broadcast_to(array, resized(array, axis, self.size).shape)
+            moved = jnp.moveaxis(full, axis, into - 1)
+            return jnp.expand_dims(jax.lax.collapse(moved, last - 1, last + 1), axis)
+
+        return {
+            name: joined(a) if name in names else jax.lax.slice_in_dim(a, 0, 1, axis=self._axis)
+            for name, a in self._operands.items()
+        }
+
+
+def _degrees(equation: graph.Equation, *degrees: float) -> list[float]:
+    """Of its results as homogeneous polynomials, or NaN where that is not plain to see."""
+    is_linear = equation.name in _LINEAR and len(set(degrees)) == 1
+    if equation.name == "mul" or not any(degrees):
+        found = sum(degrees)
+    elif is_linear or (equation.name == "div" and not degrees[1]):
+        found = degrees[0]
+    else:
+        found = math.nan
+    return [found] * len(equation.outputs)
 
 
 def _widened(sink: Sink, times: int) -> Sink:
     assert isinstance(sink, Sum | Softmax)
     return dataclasses.replace(sink, width=sink.width * times)
-
-
-def _joined(array: jax.Array, axis: int, into: int) -> jax.Array:
-    """With `axis` as the slower part of the negative axis `into`, and of size 1 where it was."""
-    moved, last = jnp.moveaxis(array, axis, into - 1), array.ndim + into
-    return jnp.expand_dims(jax.lax.collapse(moved, last - 1, last + 1), axis)
 
 
 def _parted(array: jax.Array, axis: int, out_of: int, size: int) -> jax.Array:

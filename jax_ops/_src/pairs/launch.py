@@ -54,8 +54,6 @@ def run(
 def _of_rows(program: Program, operands: Arrays, platform: str, is_padded: bool) -> Arrays:
     pieces = {sink.name: _with_one_product(sink) for sink in program.sinks}
     simple = program.keeping(piece for own in pieces.values() for piece in own)
-    read = simple.reads(term for sink in simple.sinks for term in sink.terms)
-    operands = {name: array for name, array in operands.items() if name in read}
     launch = functools.partial(_launch, platform, is_padded)
     found = launch(simple, operands) if is_padded else folding.folded(launch, simple, operands)
     for sink in program.sinks:

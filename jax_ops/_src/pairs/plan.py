@@ -22,8 +22,8 @@ _WARPGROUP_TILES = {
     (4, 32): 112,
     (3, 32): 150,
     (4, 16): 130,
+    (2, 32): 240,
     (3, 16): 210,
-    (2, 32): 270,
     (2, 16): 0,
 }
 """Warpgroups and each thread's columns, with the largest estimate of registers that tends to fit.
