@@ -56,8 +56,9 @@ def test_docstring_examples(name):
     assert results.attempted > 0 or name == "reference"
 
 
-def test_the_readme_example_runs():
-    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+@pytest.mark.parametrize("page", ["README.md", "docs/pairwise.md"])
+def test_the_example_runs(page):
+    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     result = python(example)
     assert result.returncode == 0, result.stderr
 

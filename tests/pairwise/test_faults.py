@@ -262,3 +262,80 @@ def test_a_new_formula_inside_a_captured_loop():
     assert "jax_ops_pairs" in compiled.as_text()
     for _ in range(2):
         assert_near(compiled(x), exactly(lambda x: walk(Matrix, x), x), 1e-5)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda a, b: jnp.outer(a, b).sum(),
+        lambda a, b: jnp.sum((a[:, None] - b[None]) ** 2),
+        lambda a, b: jnp.sum(a[:1] * b[:1] * jnp.full(20, 0.5, a.dtype)),
+    ],
+)
+def test_a_broadcast_is_no_dot_product(fn):
+    rng = np.random.default_rng(0)
+    check(
+        lambda pairwise, x, y: pairwise(fn, x, y).reduce("sum", 1),
+        normal(rng, (9, 5)),
+        normal(rng, (8, 5)),
+    )
+
+
+@pytest.mark.parametrize("padding", [0, -1, 1e9, 1e18])
+def test_padding_does_not_move_the_centre(padding, kernels):
+    rng = np.random.default_rng(0)
+    x, y = (points(rng, count, 40) + np.float32(300) for count in (20, 100))
+    y[20:], y[3] = padding, 1e6
+
+    def call(pairwise, x, y):
+        matrix = pairwise(lambda a, b: -squared_distance(a, b), x, y, where=np.arange(100) < 20)
+        return matrix.reduce(("logsumexp", "max"), 1)
+
+    check(call, x, y, kernels=kernels)
+
+
+@pytest.mark.parametrize("lengths", [(), (20,)])
+def test_a_guarded_square_root_where_points_coincide(lengths, kernels):
+    rng = np.random.default_rng(0)
+    x = points(rng, 30, 20)
+    x[7] = x[3]
+
+    def call(pairwise, x, lengths):
+        def laplace(a, b):
+            return jnp.exp(-jnp.sqrt(jnp.sum(((a - b) / lengths) ** 2) + 1e-20))
+
+        return pairwise(laplace, x, x).reduce("sum", 1)
+
+    check(call, x, rng.uniform(1, 2, lengths).astype(F32), kernels=kernels)
+
+
+def test_second_derivatives_where_points_coincide(kernels):
+    x = points(np.random.default_rng(0), 6, 17)
+
+    def hessians(pairwise, x, scales):
+        def total(moved, scales):
+            matrix = pairwise(lambda a, b: jnp.exp(-jnp.sum(scales * (a - b) ** 2)), moved, x)
+            return matrix.reduce("sum", None) + matrix.top_k(2)[0].sum()
+
+        ways = (jax.jacfwd, jax.jacrev)
+        return [outer(inner(total, (0, 1)), (0, 1))(x, scales) for outer in ways for inner in ways]
+
+    arrays = x, np.linspace(1, 2, 17, dtype=F32)
+    found = run_with(kernels, lambda *a: hessians(jax_ops.pairwise, *a), *arrays)
+    exact = exactly(lambda *a: hessians(Matrix, *a), *arrays)
+    for own, expected in zip(jax.tree.leaves(found), jax.tree.leaves(exact), strict=True):
+        assert_near(own, expected, 2e-5)
+
+
+@pytest.mark.parametrize("precision", ["default", "highest"])
+def test_an_infinite_value_stays_infinite(precision):
+    rng = np.random.default_rng(0)
+    x, values = points(rng, 70, 3), normal(rng, (70, 40))
+    values[2, 0] = np.inf
+
+    def call(x, values):
+        return jax_ops.pairwise(lambda a, b: jnp.exp(a @ b), x, x, precision=precision) @ values
+
+    found = run_with(["pairs"], call, x, values)
+    assert np.isposinf(found[:, 0]).all()
+    assert np.isfinite(found[:, 1:]).all()

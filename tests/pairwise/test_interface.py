@@ -86,6 +86,7 @@ def test_the_transpose_and_the_dense_matrix():
     assert (matrix.shape, matrix.T.shape) == ((20, 30), (30, 20))
     assert_near(matrix.T.dense(), exact.T, 1e-6)
     assert_near(matrix.T @ x, exact.T @ x, 1e-5)
+    assert_near(x.T @ matrix, x.T @ exact, 1e-5)
     np.testing.assert_array_equal(matrix.T.top_k(1)[1][:, 0], np.where(mask, exact, -9).argmax(0))
 
 
@@ -208,6 +209,48 @@ def test_no_derivative_holds_the_pairs(fn, order):
     x = jax.ShapeDtypeStruct((20_000, 24), F32)
     temporaries = jax.jit(loss).lower(x, x).compile().memory_analysis().temp_size_in_bytes
     assert temporaries < (256 << 20) + 20 * 4 * x.size
+
+
+@pytest.mark.host
+def test_a_branch_that_closes_over_a_matrix_is_not_held_for_each_pair():
+    def call(x, w):
+        def fn(a, b):
+            return jax.lax.cond(a @ b > 0, lambda: jnp.tanh(w @ (a - b)).sum(), lambda: a[0])
+
+        return jax_ops.pairwise(fn, x, x).reduce("sum", 1)
+
+    types = (jax.ShapeDtypeStruct((count, 256), F32) for count in (4096, 256))
+    assert jax.jit(call).lower(*types).compile().memory_analysis().temp_size_in_bytes < 256 << 20
+
+
+def _every_reduction(pairwise, axis):
+    def loss(x, y):
+        matrix = pairwise(lambda a, b: 1 + gaussian(a, b) / 9, x, y)
+        found = matrix.reduce(("max", "argmin", "abs_max", "var", "prod", "logsumexp"), axis)
+        return sum(jnp.sin(each.astype(F64)).sum() for each in found)
+
+    return jax.value_and_grad(loss, (0, 1))
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("width", [3, 20])
+def test_every_reduction_exports_with_symbolic_shapes(axis, width):
+    types = [jax.ShapeDtypeStruct((n, width), F64) for n in jax.export.symbolic_shape("m, n")]
+    exported = jax.export.export(jax.jit(_every_reduction(jax_ops.pairwise, axis)))(*types)
+    arrays = [points(np.random.default_rng(count), count, width, F64) for count in (8, 12)]
+    assert_same(exported.call(*arrays), exactly(_every_reduction(Matrix, axis), *arrays))
+
+
+@pytest.mark.skipif(jax.device_count() < 4, reason="it needs four devices")
+@pytest.mark.parametrize("axis", [0, 1, None])
+@pytest.mark.parametrize("module", [jax_ops, jax_ops.reference])
+def test_every_reduction_of_explicitly_sharded_rows(axis, module):
+    x, y = (points(np.random.default_rng(count), count, 3, F64) for count in (8, 12))
+    mesh = jax.make_mesh((4,), ("a",), (AxisType.Explicit,))
+    with jax.set_mesh(mesh):
+        found = jax.jit(_every_reduction(module.pairwise, axis))(jax.device_put(x, jax.P("a")), y)
+    assert_same(found, exactly(_every_reduction(Matrix, axis), x, y))
 
 
 @pytest.mark.skipif(jax.device_count() < 4, reason="it needs four devices")

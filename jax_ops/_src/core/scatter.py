@@ -9,7 +9,7 @@ from jax_ops._src.core.signature import Shape
 def segment_sum(values: jax.Array, at: tuple[jax.Array, ...], table: Shape) -> jax.Array:
     """Sorted, scanned and stored once, because a GPU's scatter-add gives other bits in each run."""
     places = jnp.arange(values.shape[0], dtype=jnp.int32)
-    keys = [index for index, size in zip(at, table, strict=True) if size > 1] or [at[0]]
+    keys = [index for index, size in zip(at, table, strict=True) if size != 1] or [at[0]]
     *keys, order = jax.lax.sort((*keys, places), num_keys=len(keys))
     is_last = jnp.append(jnp.stack([key[1:] != key[:-1] for key in keys]).any(0), True)
     segments = jnp.cumsum(jnp.roll(is_last, 1), dtype=jnp.int32)

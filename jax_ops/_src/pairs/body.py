@@ -92,6 +92,7 @@ class Body:
             return np.array(self.vector(read.operand))
         if isinstance(read, Distance):
             return np.array(self._product(self, read))
+        assert isinstance(read, Dot)
         terms, long = [], []
         for row, column in zip(read.rows, read.columns, strict=True):
             if is_short(self.job.operands[row].shape[-1]):

@@ -1,6 +1,7 @@
 """The transpose of a sum over pairs is one program, with sinks on both sides."""
 
-from collections.abc import Mapping, Sequence
+import dataclasses
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -10,6 +11,8 @@ from jax_ops._src.core import checks
 from jax_ops._src.core.signature import Arrays, Shaped
 from jax_ops._src.pairs.program import (
     Builder,
+    Cross,
+    Difference,
     Dot,
     Emit,
     Input,
@@ -19,6 +22,7 @@ from jax_ops._src.pairs.program import (
     Sink,
     Sum,
     Term,
+    summed_terms,
 )
 
 
@@ -29,14 +33,20 @@ def transposed(
     their cotangents, named `d_<operand>`."""
     builder = Builder(program.sides, {**operands, **linear})
     seeds: dict[int, list[Input]] = {}
-    of_values: list[tuple[str, int, str, bool]] = []
+    of_values: list[tuple[str, int, Term]] = []  # The operand, a sign, and its cotangent's term.
     for sink in program.sinks:
         cotangent = builder.add(cotangents[sink.name], sink.side)
         for term in sink.terms:
-            if term.values is None:
+            if term.difference and linear.keys() & {*term.difference.operands}:
+                transpose = Term(term.weight, difference=Difference(cotangent))
+                of_values += [(name, sign, transpose) for name, sign in term.difference.signs]
+            elif term.difference:
+                cross = Cross(term.difference, Difference(cotangent))
+                seeds.setdefault(term.weight, []).append(cross)
+            elif term.values is None:
                 seeds.setdefault(term.weight, []).append(Read(cotangent))
             elif term.values in linear:
-                of_values.append((term.values, term.weight, cotangent, term.exact))
+                of_values.append((term.values, 1, Term(term.weight, cotangent, term.exact)))
             else:  # A weight's cotangent is one more product.
                 product = Dot((cotangent,), (term.values,), term.exact)
                 product = product if sink.side is Side.ROW else product.exchanged()
@@ -60,39 +70,48 @@ def transposed(
             first, *rest = (given[each] for each in seeds[number])
             return sum(rest, first).astype(program.body.outputs[number].dtype)
 
-        found: dict[str, dict[tuple[str | None, bool], list[jax.Array]]] = {}
+        found: dict[str, dict[Term, list[jax.Array]]] = {}
 
-        def add(
-            name: str, weight: jax.Array, values: str | None = None, exact: bool = False
-        ) -> None:
-            found.setdefault(name, {}).setdefault((values, exact), []).append(weight)
+        def add(name: str, weight: jax.Array, like: Term) -> None:
+            own = found.setdefault(name, {})
+            own.setdefault(dataclasses.replace(like, weight=0), []).append(weight)
 
         if seeds and moving:
             pull = jax.linear_transpose(
                 lambda *moved: outputs(list(seeds), *moved), *(given[each] for each in moving)
             )
             for read, weight in zip(moving, pull([*map(seed, seeds)]), strict=True):
-                if isinstance(read, Read):
-                    add(read.operand, weight)
-                    continue
-                if not isinstance(read, Dot):
-                    raise TypeError("a distance is not linear, and cannot be transposed")
-                for a, b in zip(read.rows, read.columns, strict=True):
-                    for own, other in ((a, b), (b, a)):
-                        if own in linear:
-                            add(own, weight, other, read.exact)
-        mask, *weights = outputs([0, *(weight for _, weight, *_ in of_values)])
-        for (name, _, cotangent, exact), weight in zip(of_values, weights, strict=True):
-            add(name, weight, cotangent, exact)
+                for name, sign, term in _transposed_input(read, linear):
+                    add(name, weight if sign > 0 else -weight, term)
+        mask, *weights = outputs([0, *(term.weight for *_, term in of_values)])
+        for (name, sign, term), weight in zip(of_values, weights, strict=True):
+            add(name, weight if sign > 0 else -weight, term)
 
         def sink(name: str) -> Sum:
             like = linear[name]
-            terms = (Term(emit(sum(own[1:], own[0])), *key) for key, own in found[name].items())
+            terms = summed_terms(found[name], emit)
             summed = tuple(axis - rank for axis in range(rank) if like.shape[axis] != batch[axis])
             dtype = checks.widened(like.dtype)
-            return Sum(f"d_{name}", program.sides[name], (*terms,), like.shape[-1], dtype, summed)
+            return Sum(f"d_{name}", program.sides[name], terms, like.shape[-1], dtype, summed)
 
         return mask, [sink(name) for name in found]
 
     inputs = [*program.inputs, *(each for own in seeds.values() for each in own)]
     return builder.program(inputs, write, program.selection), builder.operands
+
+
+def _transposed_input(read: Input, linear: Container[str]) -> Iterator[tuple[str, int, Term]]:
+    """For each of its linear operands, a sign and the term that the input's cotangent weighs."""
+    if isinstance(read, Read):
+        yield read.operand, 1, Term(0)
+    elif isinstance(read, Dot):
+        for own, other in zip(read.rows + read.columns, read.columns + read.rows, strict=True):
+            if own in linear:
+                yield own, 1, Term(0, other, read.exact)
+    elif isinstance(read, Cross):
+        for own_pair, pair in ((read.first, read.second), (read.second, read.first)):
+            yield from (
+                (n, sign, Term(0, difference=pair)) for n, sign in own_pair.signs if n in linear
+            )
+    else:
+        raise TypeError("a distance is not linear, and cannot be transposed")

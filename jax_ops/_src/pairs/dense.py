@@ -17,6 +17,7 @@ from jax_ops._src.pairs.program import (
     ANCHORS,
     Best,
     Distance,
+    Dot,
     Input,
     Product,
     Program,
@@ -87,6 +88,7 @@ class Dense:
         if isinstance(read, Distance):
             row, column, *scales = (self._spread(name).astype(dtype) for name in read.operands)
             return math.prod(scales, start=jnp.square(row - column)).sum(-1)
+        assert isinstance(read, Dot)
         products = [
             self._dot(a, b, read.exact, dtype) for a, b in zip(read.rows, read.columns, strict=True)
         ]
@@ -101,7 +103,8 @@ class Dense:
             chosen = jnp.take_along_axis(
                 b[..., None, :, :], self._chosen[..., None], -2, mode="clip"
             )
-            return (a[..., None, :] * chosen).sum(-1)
+            # Not a product and a sum, which jaxlib 0.10.2 can miscompile on the CPU.
+            return jnp.matmul(chosen, a[..., None], precision=_HIGHEST)[..., 0]
         return jnp.matmul(a, b.mT, precision=_precision(exact), preferred_element_type=dtype)
 
     def _rounded(self, array: jax.Array, exact: bool) -> jax.Array:

@@ -59,7 +59,8 @@ def _peak(body: Graph, sides: dict[Value, int], fuses: bool) -> int:
             continue
         is_free = fuses and _is_fused(equation)
         alive |= {v: _bytes(v) for v in equation.outputs if not is_free or v in needed_whole}
-        inner = 0
+        # Under `vmap`, each pair gets its own copy of all that a branch or a loop may carry.
+        inner = sum(map(_bytes, equation.inputs)) if equation.name in ("cond", "while") else 0
         for each in [] if is_free else _inner_graphs(equation):
             inner += 2 * _peak(each, dict.fromkeys(each.inputs, PAIR), False)
         peak = max(peak, sum(alive.values()) + inner)

@@ -49,7 +49,9 @@ def for_values(values: jax.Array, exact: bool) -> tuple[Scaled, jax.Array | None
     if not exact:
         return Scaled(padded(_high(scaled), _PACK), unit), sizes
     boxes = padded(scaled, BOX).reshape(*values.shape[:-1], -1, BOX)
-    both = jnp.concatenate([_low(boxes), _high(boxes)], -1)
+    # An infinity goes with the low halves, which meet only the weights' high ones.
+    low = jnp.where(jnp.isfinite(boxes), _low(boxes), _high(boxes))
+    both = jnp.concatenate([low, _high(_finite(boxes))], -1)
     return Scaled(both.reshape(*values.shape[:-1], -1), unit), sizes
 
 

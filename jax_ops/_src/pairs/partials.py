@@ -33,7 +33,7 @@ def identity(sink: Sink, types: Mapping[str, Shaped]) -> Arrays:
 
 def merged(sink: Sink, parts: Arrays) -> Arrays:
     """Of partials with one more axis in front, which numbers the parts."""
-    if all(len(parts[name]) == 1 for name in sink.results):
+    if all(parts[name].shape[0] == 1 for name in sink.results):
         return {name: parts[name][0] for name in sink.results}
     if isinstance(sink, Softmax):
         maximum = parts[sink.maximum].max(0)

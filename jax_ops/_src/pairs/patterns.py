@@ -64,7 +64,9 @@ def summed_pattern(equation: Equation) -> Pattern | None:
         found = _multiplied(*equation.inputs)
         precision = equation.params["precision"] or jax.lax.Precision.DEFAULT
         found = found and found._replace(exact=is_exact(precision))
-    return found if found and found.kind is not Kind.DIFFERENCES else None
+    # Vectors that broadcast, as in an outer product, make more terms than they have elements.
+    is_whole = found and found.kind is not Kind.DIFFERENCES and found.row.size == size
+    return found if is_whole else None
 
 
 def multiplied(factors: Sequence[Factor], dtype: Any, *arrays: jax.Array) -> jax.Array:

@@ -1,16 +1,18 @@
 """The engine's one primitive, whose derivatives bind it again."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.interpreters import ad
 
 from jax_ops._src.core import sharding
 from jax_ops._src.core.operation import Names, Operation, nonzero
 from jax_ops._src.core.partitioning import Shard
 from jax_ops._src.core.signature import Arrays, Shaped
-from jax_ops._src.pairs import chunks, cotangents, launch, partials
+from jax_ops._src.pairs import chunks, cotangents, differences, launch, partials
 from jax_ops._src.pairs.program import Program, Side, Sum
 from jax_ops._src.pairs.tangents import Tangents
 
@@ -27,9 +29,23 @@ def _all_types(program: Program, operands: Mapping[str, Shaped]) -> dict[str, Sh
     return {name: jax.ShapeDtypeStruct(axes.shape(name), dtype) for name, dtype in results.items()}
 
 
+def _partials(program: Program, operands: Arrays, serve: Callable[..., Arrays]) -> Arrays:
+    def served(program: Program, operands: Arrays) -> Arrays:
+        read = operation.signature(program).reads(n for s in program.sinks for n in s.results)
+        operands = {name: array for name, array in operands.items() if name in read}
+        return serve(program, operands, _all_types(program, operands))
+
+    found = differences.expanded(served, program, operands)
+    return {
+        n: jnp.broadcast_to(found[n], t.shape) for n, t in _all_types(program, operands).items()
+    }
+
+
 def _plain(operands: Arrays, results: Iterable[str], program: Program) -> Arrays:
     program = program.giving([*results])
-    found = chunks.run(program, operands, _all_types(program, operands), None, False)
+    found = _partials(
+        program, operands, functools.partial(chunks.run, platform=None, is_padded=False)
+    )
     for sink in program.sinks:
         found = partials.finished(sink, found)
     return found
@@ -40,7 +56,8 @@ def _kernel(
 ) -> Arrays:
     program = program.giving(results)
     is_padded = any(shard.padded_size(label) != shard.sizes[label] for label in shard.assignment)
-    found = launch.run(program, operands, _all_types(program, operands), shard.platform, is_padded)
+    serve = functools.partial(launch.run, platform=shard.platform, is_padded=is_padded)
+    found = _partials(program, operands, serve)
     columns = operands[program.anchor(Side.COLUMN)].shape[-2]
     for sink in program.sinks:
         if "n" in shard.assignment and not isinstance(sink, Sum):

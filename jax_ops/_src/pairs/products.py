@@ -10,12 +10,12 @@ import numpy as np
 
 from jax_ops._src.pairs import halves
 from jax_ops._src.pairs.body import Body
+from jax_ops._src.pairs.differences import centre_of
 from jax_ops._src.pairs.graph import PAIR
 from jax_ops._src.pairs.job import Job
 from jax_ops._src.pairs.printer import Buffer, Estimate, Type
 from jax_ops._src.pairs.program import Distance, Dot, Side
 from jax_ops._src.pairs.scalars import Kind, Scalar, Unsupported, Words
-from jax_ops._src.pairs.tangents import centre_of
 
 _MOST_DOTS = 6
 _SIDES = (Side.ROW, Side.COLUMN)

@@ -103,16 +103,49 @@ class Distance:
         return Distance(self.column, self.row, self.scales)
 
 
-Input = Read | Dot | Distance
+@dataclass(frozen=True)
+class Difference:
+    """Of a row's vector and a column's, in either order. One that is None is 0."""
+
+    plus: str | None
+    minus: str | None = None
+
+    @property
+    def signs(self) -> list[tuple[str, int]]:
+        return [(name, sign) for name, sign in ((self.plus, 1), (self.minus, -1)) if name]
+
+    @property
+    def operands(self) -> tuple[str, ...]:
+        return tuple(name for name, _ in self.signs)
+
+
+@dataclass(frozen=True)
+class Cross:
+    """The dot product of two differences, as in the tangent of a distance."""
+
+    first: Difference
+    second: Difference
+
+    @property
+    def operands(self) -> tuple[str, ...]:
+        return self.first.operands + self.second.operands
+
+    def exchanged(self) -> "Cross":
+        return self
+
+
+Input = Read | Dot | Distance | Cross
 
 
 @dataclass(frozen=True)
 class Term:
-    """One of the body's outputs: a vector, or a scalar that multiplies the vector of `values`."""
+    """One of the body's outputs: a vector, or a scalar that multiplies the vector of `values` or
+    a `difference`."""
 
     weight: int
     values: str | None = None
     exact: bool = False
+    difference: Difference | None = None
 
 
 @dataclass(frozen=True)
@@ -228,7 +261,8 @@ class Program:
         used = self.body.only([0, *(term.weight for term in terms)]).used
         inputs = (each for each, is_used in zip(self.inputs, used, strict=True) if is_used)
         others = (*ANCHORS, self.selection, *(term.values for term in terms))
-        return frozenset(filter(None, others)).union(*(each.operands for each in inputs))
+        read = (*inputs, *(term.difference for term in terms if term.difference))
+        return frozenset(filter(None, others)).union(*(each.operands for each in read))
 
     def keeping(self, sinks: Iterable[Sink]) -> "Program":
         """With these sinks, and only the inputs and the weights that they need."""
@@ -314,6 +348,14 @@ def input_type(read: Input, operands: Mapping[str, Shaped]) -> jax.ShapeDtypeStr
 
 Emit = Callable[[jax.Array], int]
 """Makes a value one of the body's outputs, and gives its number."""
+
+
+def summed_terms(weights: Mapping[Term, Sequence[jax.Array]], emit: Emit) -> tuple[Term, ...]:
+    """Each of these terms, with the sum of its weights."""
+    return tuple(
+        dataclasses.replace(term, weight=emit(sum(own[1:], own[0])))
+        for term, own in weights.items()
+    )
 
 
 class Operands:

@@ -11,9 +11,12 @@ from jax.interpreters import ad, batching, mlir
 
 from jax_ops._src.core import sharding
 from jax_ops._src.core.signature import Arrays
+from jax_ops._src.pairs.differences import centre_of
 from jax_ops._src.pairs.program import (
     Best,
     Builder,
+    Cross,
+    Difference,
     Distance,
     Dot,
     Emit,
@@ -27,6 +30,7 @@ from jax_ops._src.pairs.program import (
     Sum,
     Term,
     input_type,
+    summed_terms,
 )
 
 Run = Callable[[Program, Arrays], Arrays]
@@ -70,46 +74,40 @@ class Tangents:
             return [Read(moved[read.operand])]
         if isinstance(read, Distance):
             return self._change_of_distance(read)
+        if isinstance(read, Cross):
+            changes = [
+                (self._change_of(a), b)
+                for a, b in ((read.first, read.second), (read.second, read.first))
+            ]
+            return [Cross(change, other) for change, other in changes if change]
         pairs = list(zip(read.rows, read.columns, strict=True))
         terms = [(moved[a], b) for a, b in pairs if a in moved]
         terms += [(a, moved[b]) for a, b in pairs if b in moved]
         return [Dot.of(terms, read.exact)]
 
+    def _change_of(self, difference: Difference) -> Difference | None:
+        change = Difference(
+            *(self._moved.get(n or "") for n in (difference.plus, difference.minus))
+        )
+        return change if change.operands else None
+
     def _change_of_distance(self, read: Distance) -> list[Input]:
-        """That of |a|² + |b|² - 2 a·b, for points about their centre."""
+        """With scales s, it is (a - b)·(u - v) for u = 2 s da + ds a, and likewise v."""
         builder = self._builder
         dtype = input_type(read, builder.operands).dtype
         own = {name: builder.operands[name].astype(dtype) for name in read.operands}
-        centre = centre_of(own[read.column])
-        own |= {name: own[name] - centre for name in (read.row, read.column)}
-
-        def parts(moving: Arrays) -> Arrays:
-            a, b, *scales = ((own | moving)[name] for name in read.operands)
-            scale = scales[0][..., None, :] if scales else 1
-            norms = [(scale * x * x).sum(-1, keepdims=True) for x in (a, b)]
-            return {"a": -2 * scale * a, "b": b, "row": norms[0], "column": norms[1]}
-
-        names = [name for name in read.operands if name in self._moved]
-        tangents = {
-            name: sharding.conform(builder.operands[self._moved[name]], jax.typeof(own[name]))
-            for name in names
-        }
-        values, changes = jax.jvp(parts, ({name: own[name] for name in names},), (tangents,))
-
-        def linear(name: str, side: Side) -> str:
-            self._linear.add(added := builder.add_new(changes[name], side))
-            return added
-
-        found: list[Input] = []
-        terms = []
-        if read.row in names or read.scales in names:
-            terms.append((linear("a", Side.ROW), builder.add(values["b"], Side.COLUMN)))
-            found.append(Read(linear("row", Side.ROW)))
-        if read.column in names:
-            terms.append((builder.add(values["a"], Side.ROW), linear("b", Side.COLUMN)))
-        if read.column in names or read.scales in names:
-            found.append(Read(linear("column", Side.COLUMN)))
-        return [*found, Dot.of(terms, True)]
+        moved = {n: builder.operands[self._moved[n]].astype(dtype) for n in own if n in self._moved}
+        scales = own[read.scales][..., None, :] if read.scales else 1
+        changes = {n: 2 * scales * moved[n] for n in (read.row, read.column) if n in moved}
+        if read.scales in moved:
+            centre = centre_of(sharding.replicated(own[read.column]))
+            for name in (read.row, read.column):
+                change = moved[read.scales][..., None, :] * (own[name] - centre)
+                changes[name] = changes[name] + change if name in changes else change
+        added = {name: builder.add_new(a, builder.sides[name]) for name, a in changes.items()}
+        self._linear |= {*added.values()}
+        change = Difference(added.get(read.row), added.get(read.column))
+        return [Cross(Difference(read.row, read.column), change)]
 
     def _summed(
         self,
@@ -142,13 +140,19 @@ class Tangents:
         self, terms: Sequence[Term], weights: Any, changes: Any, emit: Emit
     ) -> tuple[Term, ...]:
         """By the product rule, with the weights that multiply the same values added together."""
-        found: dict[tuple[str | None, bool], list[jax.Array]] = {}
+        found: dict[Term, list[jax.Array]] = {}
+
+        def add(weight: jax.Array, like: Term, **changed: Any) -> None:
+            found.setdefault(dataclasses.replace(like, weight=0, **changed), []).append(weight)
+
         for term in terms:
             if (change := changes(term)) is not None:
-                found.setdefault((term.values, term.exact), []).append(change)
+                add(change, term)
             if term.values in self._moved:
-                found.setdefault((self._moved[term.values], term.exact), []).append(weights(term))
-        return tuple(Term(emit(sum(own[1:], own[0])), *key) for key, own in found.items())
+                add(weights(term), term, values=self._moved[term.values])
+            if term.difference and (moved := self._change_of(term.difference)):
+                add(weights(term), term, difference=moved)
+        return summed_terms(found, emit)
 
     def _of_sums(self, sinks: Sequence[Sum]) -> Arrays:
         def write(pair: _Pair, emit: Emit) -> list[Sum]:
@@ -263,13 +267,6 @@ def _as_stored(score: jax.Array) -> jax.Array:
     """Rounded, as the maximum was. Fused with the subtraction, a large score would exceed it."""
     limits = jnp.finfo(score.dtype)
     return jax.lax.reduce_precision(score, limits.nexp, limits.nmant)
-
-
-def centre_of(points: jax.Array) -> jax.Array:
-    """The mean of their finite coordinates. It has no derivative, as no distance depends on it."""
-    points = jax.lax.stop_gradient(points)
-    count = jnp.maximum(jnp.asarray(points.shape[-2], points.dtype), 1)
-    return (jnp.where(jnp.isfinite(points), points, 0) / count).sum(-2, keepdims=True)
 
 
 # The identity, for a tangent that the result does not depend on, but for rounding. Reverse mode

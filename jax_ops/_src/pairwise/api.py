@@ -80,7 +80,7 @@ class Pairwise:
     """What `pairwise` returns. It is a pytree, so it passes through `jit`.
 
     `K @ values`, for values `(N,)` or `(N, R)`, is the product with the matrix, in which a pair
-    that is left out is 0.
+    that is left out is 0. `values @ K` takes `(M,)` or `(R, M)`.
 
     Attributes:
       shape: `(M, N)`, and then the vector's length if `fn` returns one. Only `reduce` and `dense`
@@ -91,6 +91,7 @@ class Pairwise:
     _matrix: Fused | Stored
     shape: Shape
     _exact: bool
+    __array_ufunc__ = None  # So that NumPy leaves `values @ K` to this class.
 
     def __repr__(self) -> str:
         return f"Pairwise(shape={self.shape})"
@@ -102,6 +103,9 @@ class Pairwise:
 
     def __matmul__(self, values: ArrayLike) -> jax.Array:
         return self._times(values, False)
+
+    def __rmatmul__(self, values: ArrayLike) -> jax.Array:
+        return (self.T @ checks.array("values", values).T).T
 
     def softmax(self) -> "PairwiseSoftmax":
         """The softmax along each row, for `K.softmax() @ values`.

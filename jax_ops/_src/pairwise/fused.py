@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_ops._src import pairs
-from jax_ops._src.core import checks, ranking, reductions
+from jax_ops._src.core import checks, ranking, reductions, sharding
 from jax_ops._src.core.signature import Arrays
 from jax_ops._src.pairs import Best, Emit, Product, Read, Side, Sink, Softmax, Sum, Term
 
@@ -113,7 +113,7 @@ class Fused:
         """By a second pass. The deviations' own sum takes out the rounding of the mean."""
         mean = jax.lax.stop_gradient(sums / jnp.maximum(count, 1))
         builder = self.formula.builder()
-        is_shared = len(mean) == 1
+        is_shared = mean.shape[0] == 1
         centre = Read(builder.add(*((mean[0], Side.CONSTANT) if is_shared else (mean, Side.ROW))))
 
         def sinks(element: jax.Array, emit: Emit, mean: jax.Array) -> list[Sink]:
@@ -162,14 +162,21 @@ def _logsumexp(maximum: jax.Array, total: jax.Array, is_whole: bool) -> jax.Arra
 
 
 def _product(rows: Arrays, is_whole: bool) -> jax.Array:
-    product = rows["nonzero"] * jnp.where(rows["zeros"] == 0, rows["zeros"], 1).prod(-1)
-    return product.prod(0, keepdims=True) if is_whole else product
+    zeros = jnp.unstack(jnp.where(rows["zeros"] == 0, rows["zeros"], 1), axis=-1)
+    product = functools.reduce(jnp.multiply, zeros, rows["nonzero"])
+    return (
+        reductions.reduce(sharding.replicated(product), "prod", 0, None)[None]
+        if is_whole
+        else product
+    )
 
 
 def _extreme(rows: Arrays, name: str, columns: Any) -> jax.Array:
     """Of all the rows together if their length, `columns`, is given."""
     field = name.removeprefix("arg")
     values, indices = rows[field], rows[f"{field}_indices"]
+    if columns is not None:
+        values, indices = map(sharding.replicated, (values, indices))
     is_filled = indices != ranking.UNFILLED
     if columns is not None:
         row = reductions.reduce(values, "argmax", 0, is_filled)[None]

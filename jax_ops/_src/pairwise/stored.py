@@ -72,7 +72,9 @@ def _stored(
         of_row = jax.vmap(function, (None, 0, *[0] * len(matrices)))
         return jax.vmap(of_row, (0, None, *[0] * len(matrices)))(rows, columns, *matrices)
 
-    mask = over_pairs(lambda *_: jnp.bool_(True))
+    # From a leaf, so that it is sharded as the rows are.
+    of_rows = jnp.ones_like(rows[0], bool).all(tuple(range(1, rows[0].ndim)))
+    mask = of_rows[:, None] & jnp.ones((1, columns[0].shape[0]), bool)
     for each in masks:
         mask &= over_pairs(each).reshape(mask.shape) if isinstance(each, pairs.Traced) else each
 
