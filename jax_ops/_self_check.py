@@ -33,7 +33,7 @@ _EXAMPLES: dict[str, tuple[Shapes, dict[str, Any]]] = {
     "matmul_top_k": (_FACTORS, {"k": 5, "precision": "highest"}),
     "nearest_neighbors": ([(33, 40), (770, 40)], {"k": 5}),
     "pairwise": (
-        [(600, 3), (770, 3)],
+        [(2100, 3), (2050, 3)],
         {"spec": lambda x, y: jnp.cos(x @ y), "precision": "highest"},
     ),
     "linear_cross_entropy": (

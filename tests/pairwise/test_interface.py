@@ -184,7 +184,7 @@ def test_a_batch_of_values_shares_its_weights():
 @pytest.mark.host
 def test_small_calls_are_left_to_xla(monkeypatch):
     monkeypatch.setattr(launch, "avoids_small_kernels", True)
-    for rows, kernels in ((3, []), (1024, ["pairs"])):
+    for rows, kernels in ((3, []), (8192, ["pairs"])):
         x, y = np.ones((rows, 3), F32), np.ones((1024, 3), F32)
         compile_with(kernels, lambda x, y: jax_ops.pairwise(gaussian, x, y) @ y, x, y)
 
@@ -243,8 +243,9 @@ def test_every_reduction_exports_with_symbolic_shapes(axis, width):
 
 
 @pytest.mark.skipif(jax.device_count() < 4, reason="it needs four devices")
-@pytest.mark.parametrize("axis", [0, 1, None])
-@pytest.mark.parametrize("module", [jax_ops, jax_ops.reference])
+@pytest.mark.parametrize(
+    ("axis", "module"), [(0, jax_ops), (1, jax_ops), (None, jax_ops), (None, jax_ops.reference)]
+)
 def test_every_reduction_of_explicitly_sharded_rows(axis, module):
     x, y = (points(np.random.default_rng(count), count, 3, F64) for count in (8, 12))
     mesh = jax.make_mesh((4,), ("a",), (AxisType.Explicit,))

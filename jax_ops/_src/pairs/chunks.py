@@ -32,7 +32,7 @@ def run(
     rounds = platform is not None and native.runs_gpu_kernels(platform)
     budget = min(BUDGET_BYTES, CPU_BUDGET_BYTES) if platform == "cpu" else BUDGET_BYTES
     pair_bytes = footprint.bytes_for_each_pair(program, operands, fuses=is_gpu)
-    lengths = _lengths(axes, program, max(budget // pair_bytes, 1))
+    lengths = _lengths(axes, program, max(budget // pair_bytes, 1)) if pair_bytes else {}
 
     def of_chunk(chunk: Arrays, shapes: Mapping[str, Shaped], anchors: bool) -> Arrays:
         dense = Dense(program, chunk, rounds, anchors)

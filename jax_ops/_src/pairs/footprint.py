@@ -21,7 +21,7 @@ def bytes_for_each_pair(program: Program, operands: Mapping[str, Shaped], fuses:
     def vector_bytes(name: str) -> int:
         return _known(operands[name].shape[-1]) * max(operands[name].dtype.itemsize, 4)
 
-    sides, total = {}, 0
+    sides, total, results = {}, 0, 0
     for read, value in zip(program.inputs, program.body.inputs, strict=True):
         sides[value] = program.sides[read.operand].bits if isinstance(read, Read) else PAIR
         if program.selection and any(program.sides[n] is Side.COLUMN for n in read.operands):
@@ -32,12 +32,17 @@ def bytes_for_each_pair(program: Program, operands: Mapping[str, Shaped], fuses:
         total += _bytes(value) * (len(read.rows) if isinstance(read, Dot) else sides[value] == PAIR)
     for sink in program.sinks:
         width = _known(sink.width) if isinstance(sink, Sum) else 1
+        if len(sink.side.value) == 2 and not sink.summed and not program.selection:
+            results += width * sink.dtype.itemsize
+            continue
         is_stored = program.selection or len(sink.side.value) == 2
         for term in sink.terms:
             length = width if is_stored or not (term.values or fuses) else 1
             copies = 4 if isinstance(sink, Best) or program.selection else 2
             total += copies * length * sink.dtype.itemsize
-    return total + _peak(program.body, sides, fuses) + 1
+    total += _peak(program.body, sides, fuses)
+    # Results over pairs are held anyway, and XLA can work in their buffers.
+    return 0 if total <= results else total + 2 * results + 1
 
 
 def _peak(body: Graph, sides: dict[Value, int], fuses: bool) -> int:

@@ -17,7 +17,7 @@ from jax_ops._src.pairs import plan, printer, products
 from jax_ops._src.pairs.body import Body, words_for
 from jax_ops._src.pairs.job import Job, result_strides
 from jax_ops._src.pairs.printer import Buffer, Type
-from jax_ops._src.pairs.program import Best, Product, Side, Sink, Softmax, Sum
+from jax_ops._src.pairs.program import Best, Product, Side, Sink, Softmax, Sum, is_short
 from jax_ops._src.pairs.scalars import Scalar, Unsupported
 
 _WIDEST_VALUES = 128
@@ -180,7 +180,7 @@ class _Launch:
                 loop=loop.type,
                 headers=["kernel", f"loops/{loop.header}", "sinks/best", "sinks/softmax"],
                 shared_bytes=loop.shared_bytes,
-                is_small=plan.is_small(demand, loop),
+                copy=plan.copy(demand, loop),
             )
             binary = self._target.compiled(source, job.program.body.line)
             if not binary.spilled_bytes:
@@ -192,7 +192,8 @@ class _Launch:
         start = ("Loop", Buffer(next(iter(sink.results))), len(self._weights))
         values = unit = None
         if term.values and plan.has_long_values(sink):
-            values, unit, scale = self._products.add_values(body, term.values, term.exact)
+            exact = term.exact or is_short(self._job.operands[term.values].shape[-1])
+            values, unit, scale = self._products.add_values(body, term.values, exact)
             self._result_scales |= {} if scale is None else {sink.name: scale}
 
         if isinstance(sink, Sum):

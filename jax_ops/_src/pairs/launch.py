@@ -17,7 +17,7 @@ from jax_ops._src.core import native
 from jax_ops._src.core.signature import Arrays, Shaped
 from jax_ops._src.pairs import chunks, cpu, folding, gpu
 from jax_ops._src.pairs.job import Job
-from jax_ops._src.pairs.program import Program, Side, Sink, Softmax, Sum, Term
+from jax_ops._src.pairs.program import Program, Side, Sink, Softmax, Sum, Term, is_short
 from jax_ops._src.pairs.scalars import Unsupported
 
 avoids_small_kernels = True
@@ -94,7 +94,9 @@ def _launch(platform: str, is_padded: bool, program: Program, operands: Arrays) 
 def _fills_tiles(job: Job, on_gpu: bool) -> bool:
     pairs = math.prod((job.members, job.rows, job.columns))
     if on_gpu:
-        return job.rows >= 16 and job.columns >= 16 and pairs >= 1 << 18
+        # Preparing the operands of a product takes several launches of XLA's.
+        has_products = not all(is_short(array.shape[-1]) for array in job.operands.values())
+        return job.rows >= 16 and job.columns >= 16 and pairs >= 1 << 22 + has_products
     return job.rows >= 16 and job.columns >= 4 and pairs >= 1 << 12
 
 

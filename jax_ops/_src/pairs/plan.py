@@ -78,9 +78,10 @@ class Demand:
 
 
 def has_long_values(sink: Sink) -> bool:
-    return (
-        isinstance(sink, Sum | Softmax) and bool(sink.terms[0].values) and not is_short(sink.width)
-    )
+    """Whether they go to the matrix units, which take no float64."""
+    if not (isinstance(sink, Sum | Softmax) and sink.terms[0].values):
+        return False
+    return not is_short(sink.width) or (sink.width > 8 and sink.dtype.itemsize == 4)
 
 
 def kept_for_row(sink: Sink, columns: int) -> int:
@@ -154,8 +155,11 @@ def _warpgroups(demand: Demand, chip: Chip) -> Iterator[Loop]:
         yield Loop(type, "warpgroups", threads, 64 * groups, 4 * columns, 2 * columns, size, 1)
 
 
-def is_small(demand: Demand, loop: Loop) -> bool:
-    return loop.pairs * demand.instructions <= _LONGEST_LOOP and demand.instructions <= 40
+def copy(demand: Demand, loop: Loop) -> str:
+    """As `Copy` in device/kernel.h. A distance's own code leaves less room in the cache."""
+    if loop.pairs * demand.instructions > _LONGEST_LOOP or demand.instructions > 40:
+        return "kNone"
+    return "kFormula" if demand.formula.estimates else "kWithSinks"
 
 
 def _instructions(x: Scalar, is_double: bool) -> int:

@@ -101,7 +101,7 @@ class Formula:
         loop: Type,
         headers: Sequence[str],
         shared_bytes: int,
-        is_small: bool,
+        copy: str,
     ) -> str:
         def lines(outputs: Sequence[Scalar], given: Mapping[Scalar, str]) -> str:
             return "".join(
@@ -146,7 +146,7 @@ struct Formula {{
   using Arguments = {arguments.printed(buffers)};
   using Dots = {dots.printed(buffers)};
   using AllValues = {values.printed(buffers)};
-  static constexpr bool kIsSmall = {str(is_small).lower()};
+  static constexpr Copy kCopy = Copy::{copy};
 
   struct Row {{{fields(self.of_row)} }};
   struct Fields {{{factors}{fields(self._of_column)} }};

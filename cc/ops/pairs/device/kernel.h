@@ -42,6 +42,10 @@ struct alignas(16) Padded<Fields, true> : Fields {
   uint32_t padding[4];
 };
 
+// How much of a tile's work has a second copy, for the tiles that have no edge. With no branch
+// between the formula and the sinks, the compiler can interleave them.
+enum class Copy { kNone, kFormula, kWithSinks };
+
 // The columns that a thread has of one tile.
 template <class Formula, class Loop>
 struct Tile {
@@ -102,13 +106,15 @@ class Kernel : Sinks... {
         if (part > 0 && first + part >= work_.columns()) break;
         const OwnTile tile(staged + part, first + part);
         Dots::each([&](auto dot) { settle(dot, tile, products[dot.kNumber]); });
-        // Only a small formula is worth a second copy, for the tiles that have no edge.
-        if (Formula::kIsSmall && first + part + 4 * kColumns <= work_.columns()) {
+        const auto end_tile = [&] { (Sinks::end_tile(loop, work_, tile), ...); };
+        if (Formula::kCopy != Copy::kNone && first + part + 4 * kColumns <= work_.columns()) {
           add<false>(tile, products);
+          if (Formula::kCopy == Copy::kWithSinks) end_tile();
         } else {
           add<true>(tile, products);
+          if (Formula::kCopy == Copy::kWithSinks) end_tile();
         }
-        (Sinks::end_tile(loop, work_, tile), ...);
+        if (Formula::kCopy != Copy::kWithSinks) end_tile();
       }
       loop.release();
     }
