@@ -104,7 +104,8 @@ NB_MODULE(_jax_ops, module) {
              "accumulator_bytes"_a, "operand_bytes"_a);
   module.attr("pairs_opcodes") =
       std::vector<std::string>(std::begin(pairs::kOpcodeNames), std::end(pairs::kOpcodeNames));
-  module.attr("pairs_cpu_tile") = nb::make_tuple(pairs::kTileVectors, pairs::kTileColumns);
+  module.attr("pairs_cpu_tile") =
+      nb::make_tuple(pairs::kTileVectors, pairs::kTileColumns, pairs::kMappedSide);
   module.def("reduce_parts", reduce::parts, "gpu"_a, "groups"_a, "length"_a, "inner"_a);
   module.def("softmax_workspace_bytes", reduce::softmax_workspace_bytes, "rows"_a, "width"_a,
              "accumulator_bytes"_a);

@@ -73,7 +73,7 @@ def with_gradients(call, make):
             return [each for each in found if jnp.issubdtype(each.dtype, jnp.floating)], found
 
         values, pull, found = jax.vjp(floats, *arrays, has_aux=True)
-        waves = [np.cos(np.arange(v.size)).reshape(v.shape).astype(v.dtype) + 0.5 for v in values]
+        waves = [(np.cos(np.arange(v.size)) + 0.5).reshape(v.shape).astype(v.dtype) for v in values]
         return found, pull(waves)
 
     return both

@@ -67,6 +67,16 @@ struct TensorMap {
         : "memory");
   }
 
+  // For a map of interleaved matrices, of which this is number `inner`.
+  JAX_OPS_DEVICE void load(void* to, Barrier& barrier, Corner corner, int inner) const {
+    asm volatile(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        " [%0], [%1, {%3, %4, %5, %6}], [%2];" ::"r"(shared_address(to)),
+        "l"(&bits), "r"(shared_address(&barrier)), "r"(corner.column), "r"(corner.row), "r"(inner),
+        "r"(corner.matrix)
+        : "memory");
+  }
+
   JAX_OPS_DEVICE void store(const void* from, Corner corner) const {
     asm volatile(
         "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%1, {%2, %3, %4}], [%0];" ::"r"(

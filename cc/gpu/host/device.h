@@ -38,6 +38,7 @@ struct Matrices {
   char* data;
   int element_bytes;
   int64_t count, rows, columns;
+  int64_t interleaved = 0;  // If not 0, the array is count × rows × interleaved × columns.
 };
 
 // The calling thread's device.

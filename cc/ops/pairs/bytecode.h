@@ -11,6 +11,7 @@ namespace jax_ops::pairs {
 // An instruction works through a tile: this many vectors, with a row in each lane, for each of this
 // many columns. A few such tiles fit in L1.
 constexpr int kTileVectors = 4, kTileColumns = 16;
+constexpr int kMappedSide = 64;
 
 // clang-format off
 #define JAX_OPS_OTHER_OPCODES(X) \
@@ -73,6 +74,7 @@ struct Launch {
   std::vector<char*> buffers;
   const int64_t *extents, *strides;
   int rank;
+  int64_t tile_map;  // A buffer, or -1. It is as in device/tiles.h, for squares of kMappedSide.
   // Those that no column changes come first, and run once for each task.
   const Instruction *instructions, *for_each_tile, *end;
 };

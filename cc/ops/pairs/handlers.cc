@@ -32,6 +32,7 @@ struct PairsOp {
     Launch launch{number("rows"),          number("columns"), number("splits"),
                   number("split_columns"), number("vectors"), call.attribute<bool>("is_double")};
     for (int i = 0; i < call.buffers(); ++i) launch.buffers.push_back(call.buffer(i).data);
+    launch.tile_map = number("tile_map");
     launch.extents = extents.begin(), launch.rank = extents.size();
     launch.strides = call.attribute<xla::Numbers>("strides").begin();
     launch.instructions = reinterpret_cast<const Instruction*>(code.begin());
@@ -62,10 +63,10 @@ struct PairsOp {
     };
     for (size_t i = 0; i < box_rows.size(); ++i) {
       const Buffer buffer = call.buffer(i);
-      const int64_t rows = buffer.shape[buffer.rank - 2], columns = buffer.shape[buffer.rank - 1];
-      const int bytes = size_of(buffer.dtype);
-      const int64_t count = buffer.bytes() / (rows * columns * bytes);
-      append(gpu::tensor_map({buffer.data, bytes, count, rows, columns}, box_rows[i]));
+      const int64_t* shape = buffer.shape;
+      append(gpu::tensor_map(
+          {buffer.data, size_of(buffer.dtype), shape[0], shape[1], shape[3], shape[2]},
+          box_rows[i]));
     }
     for (int i = 0; i < call.buffers(); ++i) append(call.buffer(i).data);
     for (const int64_t number : numbers) append(number);

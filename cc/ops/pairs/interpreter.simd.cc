@@ -42,6 +42,7 @@ class Task {
     for (auto* each = middle; each != launch_.end; ++each) start(*each);
     const int64_t end = min((split_ + 1) * launch_.split_columns, launch_.columns);
     for (column_ = split_ * launch_.split_columns; column_ < end; column_ += kTileColumns) {
+      if (is_ruled_out()) continue;
       columns_ = min<int64_t>(kTileColumns, end - column_);
       for (auto* each = middle; each != launch_.end; ++each) execute(*each);
     }
@@ -67,11 +68,21 @@ class Task {
     return launch_.strides + buffer * (launch_.rank + 2);
   }
 
+  int64_t column_stride(int64_t buffer) const { return strides(buffer)[launch_.rank + 1]; }
+
   int64_t group_offset(int64_t buffer) const {
     int64_t offset = 0, left = group_;
     for (int axis = launch_.rank - 1; axis >= 0; left /= launch_.extents[axis--])
       offset += left % launch_.extents[axis] * strides(buffer)[axis];
     return offset;
+  }
+
+  bool is_ruled_out() const {
+    const int64_t map = launch_.tile_map, square = column_ / kMappedSide;
+    if (map < 0) return false;
+    const uint32_t* words = reinterpret_cast<const uint32_t*>(launch_.buffers[map]) +
+                            offsets_[map] + first_row_ / kMappedSide * strides(map)[launch_.rank];
+    return !(words[square / 16] >> square % 16 * 2 & 1);
   }
 
   // Of one of the task's rows. Past the last it repeats.
@@ -136,7 +147,7 @@ class Task {
 
   template <class T>
   void read(const Instruction& at) const {
-    const int64_t buffer = at.details[0], column_stride = strides(buffer)[launch_.rank + 1];
+    const int64_t buffer = at.details[0], step = column_stride(buffer);
     const auto bits = [](T element) { return kIsSame<T, bool> ? -Integer{element} : element; };
     const Register to = at.result;
     const int columns = to.column_stride ? columns_ : 1;
@@ -144,7 +155,7 @@ class Task {
     for (int row = 0; row < (to.row_stride ? kRows : 1); ++row) {
       const T* from = address<T>(buffer, row, column_) + at.details[1];
       for (int c = 0; c < columns; ++c) {
-        const Integer element = bits(from[c * column_stride]);
+        const Integer element = bits(from[c * step]);
         V* const first = result + c * to.column_stride;
         if (!to.row_stride) *first = V(Index{} + element);
         if (to.row_stride)
@@ -189,7 +200,8 @@ class Task {
   JAX_OPS_INLINE void multiply(const Instruction& at, Add add) const {
     const int64_t length = at.details[2];
     accumulate<false>(vectors(at.result), columns_, vectors(at.a), length,
-                      address<Acc>(at.details[1], 0, column_), length, 1, add);
+                      address<Acc>(at.details[1], 0, column_), column_stride(at.details[1]), 1,
+                      add);
   }
 
   void add_squares(const Instruction& at) const {
@@ -223,7 +235,8 @@ class Task {
   void add_values(const Instruction& at, V* sums) const {
     const int64_t length = at.details[2];
     accumulate<true>(sums, length, vectors(at.b), columns_, address<Acc>(at.details[1], 0, column_),
-                     1, length, [](V& sum, V a, Acc b, int64_t) { sum += a * b; });
+                     1, column_stride(at.details[1]),
+                     [](V& sum, V a, Acc b, int64_t) { sum += a * b; });
   }
 
   // Its state is the maximum, the total, and then the sums of the values. `b` is for its own use.

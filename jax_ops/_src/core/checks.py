@@ -134,6 +134,19 @@ def mask(name: str, value: Any, shape: tuple[int, ...], whose: str) -> jax.Array
     return found
 
 
+def dropout_key(key: Any, rate: float) -> jax.Array:
+    advice = "pass one key, such as jax.random.key(0)"
+    if key is None:
+        raise ValueError(f"dropout_rate is {rate}, but there is no dropout_key; {advice}")
+    key = array("dropout_key", key)
+    is_typed = jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
+    if key.ndim != (not is_typed) or not (is_typed or key.dtype == jnp.uint32):
+        raise TypeError(f"dropout_key is {jax.typeof(key)}; {advice}")
+    if not is_typed and key.shape != (words := jax.eval_shape(jax.random.PRNGKey, 0).shape):
+        raise TypeError(f"dropout_key has shape {key.shape}, not {words}; {advice}")
+    return key
+
+
 def flag(name: str, value: Any) -> bool:
     _require_static(name, value)
     if not isinstance(value, int | np.bool_ | np.integer):

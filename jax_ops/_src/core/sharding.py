@@ -1,7 +1,7 @@
 """Which mesh axes shard which axes of a call, and the array types that follow."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -37,7 +37,7 @@ def assign(axes: Axes, specs: Mapping[str, PartitionSpec]) -> Assignment:
                 continue
             if label in axes.whole and rank < max(ranks.values()):
                 continue
-            if free := tuple(axis for axis in _mesh_axes(entry) if axis not in taken):
+            if free := tuple(axis for axis in axes_in(entry) if axis not in taken):
                 assignment[label] = free
                 taken.update(free)
     return assignment
@@ -148,6 +148,23 @@ def replicated(array: jax.Array, first: int = 0) -> jax.Array:
     return jax.reshard(array, NamedSharding(own.mesh, PartitionSpec(*own.spec.partitions[:first])))
 
 
+def alike(arrays: Sequence[jax.Array]) -> list[jax.Array]:
+    """As `vmap` takes them: sharded the same along the first axis, and along no other."""
+    avals = [jax.typeof(array) for array in arrays]
+    specs = [aval.sharding.spec.partitions for aval in avals]
+    first = next((spec[0] for spec in specs if spec[0]), None)
+    wanted = NamedSharding(mesh_of(avals), PartitionSpec(first))
+    return [
+        array if spec[0] == first and not any(spec[1:]) else jax.reshard(array, wanted)
+        for array, spec in zip(arrays, specs, strict=True)
+    ]
+
+
+def shards(mesh: Any, entry: Any) -> int:
+    """For one entry of a spec."""
+    return math.prod(mesh.shape[axis] for axis in axes_in(entry))
+
+
 def conform(value: jax.Array, aval: ShapedArray) -> jax.Array:
     """Gives a value that broadcasts to `aval` exactly that type."""
     value = jax.lax.convert_element_type(value, aval.dtype)
@@ -187,5 +204,5 @@ def _vary(value: jax.Array, mesh_axes: frozenset[str]) -> jax.Array:
     return jax.lax.pcast(value, tuple(sorted(missing, key=str)), to="varying")
 
 
-def _mesh_axes(entry: Any) -> MeshAxes:
+def axes_in(entry: Any) -> MeshAxes:
     return () if entry is None else entry if isinstance(entry, tuple) else (entry,)

@@ -70,23 +70,10 @@ def normalize(
         dropout_rate=checks.number("dropout_rate", dropout_rate, minimum=0, maximum=1),
         quantize=None if quantize_to is None else quantize.checked_type(quantize_to),
     )
-    key = _checked_key(dropout_key, options.dropout_rate) if options.dropout_rate else None
+    key = checks.dropout_key(dropout_key, options.dropout_rate) if options.dropout_rate else None
     return _norm(
         arrays, key, axes, options, checks.flag("return_stats", return_stats), twin.wants_plain()
     )
-
-
-def _checked_key(key: Any, rate: float) -> jax.Array:
-    advice = "pass one key, such as jax.random.key(0)"
-    if key is None:
-        raise ValueError(f"dropout_rate is {rate}, but there is no dropout_key; {advice}")
-    key = checks.array("dropout_key", key)
-    is_typed = jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
-    if key.ndim != (not is_typed) or not (is_typed or key.dtype == jnp.uint32):
-        raise TypeError(f"dropout_key is {jax.typeof(key)}; {advice}")
-    if not is_typed and key.shape != (words := jax.eval_shape(jax.random.PRNGKey, 0).shape):
-        raise TypeError(f"dropout_key has shape {key.shape}, not {words}; {advice}")
-    return key
 
 
 def _check_parameter(name: str, shape: Shape, x_shape: Shape, axes: tuple[int, ...]) -> None:

@@ -11,7 +11,7 @@ from jax_ops._src.core.signature import Arrays
 from jax_ops._src.pairs import elementwise, graph
 from jax_ops._src.pairs.graph import Equation, Graph, Value
 from jax_ops._src.pairs.job import Job
-from jax_ops._src.pairs.program import ANCHORS, Distance, Dot, Input, Read, Sum, is_short
+from jax_ops._src.pairs.program import ANCHORS, SHORT_VECTOR, Distance, Dot, Input, Read, Sum
 from jax_ops._src.pairs.scalars import Kind, Scalar, Scalars, Unsupported, Words
 
 MOST_OPERATIONS = 4096
@@ -29,7 +29,8 @@ def words_for(job: Job) -> Words:
 
 
 class Body:
-    """The mask and the weights of a job. `product` gives a long dot product or a distance."""
+    """The mask and the weights of a job. `product` gives the dot product or the distance of vectors
+    that are longer than `longest`."""
 
     def __init__(
         self,
@@ -37,11 +38,13 @@ class Body:
         words: Words,
         prefers_exp2: bool,
         product: Callable[["Body", Dot | Distance], Scalar],
+        longest: int = SHORT_VECTOR,
     ) -> None:
+        self._longest = longest
         self.job, self.scalars, self._product = job, Scalars(), product
         self._elementwise = elementwise.Elementwise(self.scalars, words, prefers_exp2)
         self._operations = 0
-        self._common_factors: dict[str, list[float]] = {}
+        self.common_factors: dict[str, list[float]] = {}
         inputs = [self._input(each) for each in job.program.inputs]
         mask, *weights = self._evaluated(job.program.body, inputs)
         self._weights = [list(weight.flat) for weight in weights]
@@ -72,14 +75,14 @@ class Body:
                 own = [self.scalars.apply("mul", *own, x) for x in self.vector(term.values)]
             terms.append(own)
         split = [self.scalars.factors(self.total(own)) for own in zip(*terms, strict=True)]
-        self._common_factors[sink.name] = [number for number, _ in split]
+        self.common_factors[sink.name] = [number for number, _ in split]
         return [rest or self.scalars.number(1) for _, rest in split]
 
     def times_common_factors(self, found: Arrays) -> Arrays:
         return found | {
             name: found[name] * np.array(numbers, found[name].dtype, ndmin=found[name].ndim)
-            for name, numbers in self._common_factors.items()
-            if set(numbers) != {1}
+            for name, numbers in self.common_factors.items()
+            if set(numbers) != {1} and found[name].dtype.itemsize > 2  # Or the kernel has.
         }
 
     def _count(self, operations: int) -> None:
@@ -91,11 +94,12 @@ class Body:
         if isinstance(read, Read):
             return np.array(self.vector(read.operand))
         if isinstance(read, Distance):
-            return np.array(self._product(self, read))
+            is_long = self.job.operands[read.row].shape[-1] > self._longest
+            return np.array(self._product(self, read) if is_long else self._distance(read))
         assert isinstance(read, Dot)
         terms, long = [], []
         for row, column in zip(read.rows, read.columns, strict=True):
-            if is_short(self.job.operands[row].shape[-1]):
+            if self.job.operands[row].shape[-1] <= self._longest:
                 pairs = zip(self.vector(row), self.vector(column), strict=True)
                 terms += [self.scalars.apply("mul", a, b) for a, b in pairs]
             else:
@@ -103,6 +107,15 @@ class Body:
         if long:
             terms.append(self._product(self, Dot.of(long, read.exact)))
         return np.array(self.total([self.scalars.number(0), *terms]))
+
+    def _distance(self, read: Distance) -> Scalar:
+        terms, apply = [], self.scalars.apply
+        for a, b, *scale in zip(*map(self.vector, read.operands), strict=True):
+            difference = apply("sub", a, b)
+            terms.append(
+                apply("mul", apply("mul", *scale, difference) if scale else difference, difference)
+            )
+        return self.total(terms)
 
     def _evaluated(self, function: Graph, inputs: Sequence[_Array]) -> list[_Array]:
         known = dict(zip(function.inputs, inputs, strict=True))

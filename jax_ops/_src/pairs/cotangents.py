@@ -92,12 +92,20 @@ def transposed(
             terms = summed_terms(found[name], emit)
             summed = tuple(axis - rank for axis in range(rank) if like.shape[axis] != batch[axis])
             dtype = checks.widened(like.dtype)
-            return Sum(f"d_{name}", program.sides[name], terms, like.shape[-1], dtype, summed)
+            return Sum(
+                f"d_{name}",
+                program.sides[name],
+                terms,
+                like.shape[-1],
+                dtype,
+                summed,
+                None if dtype == like.dtype else like.dtype,
+            )
 
         return mask, [sink(name) for name in found]
 
     inputs = [*program.inputs, *(each for own in seeds.values() for each in own)]
-    return builder.program(inputs, write, program.selection), builder.operands
+    return builder.program(inputs, write, program.selection, program.inner_axes), builder.operands
 
 
 def _transposed_input(read: Input, linear: Container[str]) -> Iterator[tuple[str, int, Term]]:

@@ -8,13 +8,15 @@ import numpy as np
 
 from jax_ops._src.core import native
 from jax_ops._src.core.signature import Arrays
+from jax_ops._src.pairs import tile_map
 from jax_ops._src.pairs.body import Body, words_for
+from jax_ops._src.pairs.buffers import Buffers
 from jax_ops._src.pairs.graph import COLUMN, PAIR, ROW
-from jax_ops._src.pairs.job import Job, result_strides
+from jax_ops._src.pairs.job import Job
 from jax_ops._src.pairs.program import Best, Distance, Dot, Product, Sink, Softmax, Sum
 from jax_ops._src.pairs.scalars import OPCODES, Kind, Scalar, Words, needed_for
 
-_VECTORS, _COLUMNS = native.extension.pairs_cpu_tile
+_VECTORS, _COLUMNS, _MAPPED_SIDE = native.extension.pairs_cpu_tile
 _TASKS = 64
 """Enough for most machines' threads. It is fixed, so that their number changes no bits."""
 _SHORTEST_SPLIT, _LONGEST_SPLIT = 1 << 11, 1 << 13
@@ -50,21 +52,26 @@ def run(job: Job) -> Arrays:
     splits = -(-job.columns // split_columns)
     results = job.result_types(splits, words.floats)
 
-    code = _Assembler(body, words, steps, [*results])
-    operands = {name: job.operands[name].astype(dtype) for name, dtype in code.operands.items()}
-    strides = [*map(job.strides, operands), *map(result_strides, results.values())]
-    found = native.call(
-        "pairs",
-        operands,
-        results,
+    has_map = tile_map.can_be_made(body.mask)
+    maps = [tile_map.tile_map(job, body.mask, words, _MAPPED_SIDE, _MAPPED_SIDE)] if has_map else []
+    code = _Assembler(body, words, steps, [*maps, *results])
+    buffers = Buffers(job)
+    for name, dtype in code.operands.items():
+        buffers.add_in_own_order(name, dtype)
+    for name in maps:
+        buffers.add(name, np.dtype(np.uint32))
+    for name, like in results.items():
+        buffers.add_result(name, like)
+    found = buffers.call(
         rows=job.rows,
         columns=job.columns,
         splits=splits,
         split_columns=split_columns,
         vectors=code.vectors,
         is_double=is_wide,
+        tile_map=len(code.operands) if has_map else -1,
         extents=np.array(job.batch, np.int64),
-        strides=np.ravel(strides).astype(np.int64),
+        strides=np.ravel(buffers.strides).astype(np.int64),
         code=np.array(code.for_each_task + code.for_each_tile, np.int64).ravel(),
         for_each_task=len(code.for_each_task),
     )
@@ -109,7 +116,7 @@ class _Assembler:
     """Gives a scalar's register to another as soon as it is dead, so that a tile stays in L1."""
 
     def __init__(
-        self, body: Body, words: Words, steps: Sequence[_Step], results: Sequence[str]
+        self, body: Body, words: Words, steps: Sequence[_Step], later_buffers: Sequence[str]
     ) -> None:
         self._body, self._words = body, words
         self.vectors = 0
@@ -128,7 +135,9 @@ class _Assembler:
             for name in _operands_of(each)
             if name
         }
-        self._buffers = {None: -1} | {name: i for i, name in enumerate([*self.operands, *results])}
+        self._buffers = {None: -1} | {
+            name: i for i, name in enumerate([*self.operands, *later_buffers])
+        }
 
         last_use = {x: number for number, each in enumerate(work) for x in each.arguments}
         for number, each in enumerate(work):

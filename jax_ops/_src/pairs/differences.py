@@ -29,6 +29,7 @@ from jax_ops._src.pairs.program import (
     Sink,
     Sum,
     Term,
+    unrounded,
 )
 
 _SAMPLES = 32
@@ -87,7 +88,9 @@ class _Expansion:
         inputs = [each for each in program.inputs if each not in crosses]
         inputs += [each for own in self._summands.values() for each in own]
         inputs += self._is_positive.values()
-        self.program = self.builder.program(inputs, self._write, program.selection)
+        self.program = self.builder.program(
+            inputs, self._write, program.selection, program.inner_axes
+        )
 
     def finished(self, found: Arrays) -> Arrays:
         for sink, name, vectors in self._factors:
@@ -155,7 +158,9 @@ class _Expansion:
                         sinks.append(self._factor_of(sink, name, Term(emit(weight[None]))))
                     else:
                         terms.append(Term(emit(weight), name, True))
-            sinks += [dataclasses.replace(sink, terms=tuple(terms))] if terms else []
+            is_whole = not any(t.difference for t in sink.terms)
+            own = dataclasses.replace(sink, terms=tuple(terms))
+            sinks += [own if is_whole else unrounded(own)] if terms else []
         return mask, sinks
 
     def _factor_of(self, sink: Sum, operand: str, term: Term) -> Sum:

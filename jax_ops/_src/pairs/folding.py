@@ -18,6 +18,8 @@ from jax_ops._src.pairs import graph
 from jax_ops._src.pairs.program import ANCHORS, Dot, Program, Side, Sink, Softmax, Sum, is_short
 
 Run = Callable[[Program, Arrays], Arrays]
+_MANY_ROWS = 1024
+"""They fill their tiles as they are, and folding may copy them."""
 _LINEAR = {"add", "add_any", "sub", "neg", "reduce_sum", "convert_element_type"}
 _LINEAR |= {"broadcast_in_dim", "reshape", "squeeze"}
 
@@ -28,6 +30,7 @@ def folded(run: Run, program: Program, operands: Arrays, axis: int = 0) -> Array
     if axis == rank:
         return run(program, operands)
     fold = _Fold(functools.partial(folded, run, axis=axis + 1), program, operands, axis)
+    rows = operands[program.anchor(Side.ROW)].shape[-2]
     summing = [sink for sink in program.sinks if axis - rank in sink.summed]
     others = [sink for sink in program.sinks if sink not in summing]
     if fold.having and summing:
@@ -37,7 +40,7 @@ def folded(run: Run, program: Program, operands: Arrays, axis: int = 0) -> Array
             return own.into_dots() | rest
         if not others and fold.suits(Side.COLUMN):
             return fold.into(Side.COLUMN)
-    elif fold.having and fold.suits(Side.ROW):
+    elif fold.having and rows < _MANY_ROWS and fold.suits(Side.ROW):
         return {n: _parted(a, axis, -2, fold.size) for n, a in fold.into(Side.ROW).items()}
     elif fold.having and fold.suits_values():
         return fold.into_values()
@@ -72,7 +75,10 @@ class _Fold:
     def suits_values(self) -> bool:
         weights = (dataclasses.replace(term, values=None) for term in self._terms)
         has_one_term = all(len(sink.terms) == 1 for sink in self._program.sinks)
-        return has_one_term and self.having.isdisjoint(self._program.reads(weights))
+        # Long vectors keep the matrix units busy as they are, and joined would fit no kernel.
+        widths = [self._operands[name].shape[-1] for name in self.having]
+        gains = all(is_short(width) or width * self.size <= 128 for width in widths)
+        return gains and has_one_term and self.having.isdisjoint(self._program.reads(weights))
 
     def into_values(self) -> Arrays:
         program, size = self._program, self.size

@@ -6,24 +6,37 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jax_ops._src import compiler
-from jax_ops._src.core import native
+from jax_ops._src.core.checks import DType
 from jax_ops._src.core.signature import Arrays
-from jax_ops._src.pairs import plan, printer, products
+from jax_ops._src.pairs import plan, printer, products, tile_map
 from jax_ops._src.pairs.body import Body, words_for
-from jax_ops._src.pairs.job import Job, result_strides
-from jax_ops._src.pairs.printer import Buffer, Type
-from jax_ops._src.pairs.program import Best, Product, Side, Sink, Softmax, Sum, is_short
+from jax_ops._src.pairs.buffers import Buffers
+from jax_ops._src.pairs.job import Job
+from jax_ops._src.pairs.printer import HALVES, Buffer, Type
+from jax_ops._src.pairs.program import (
+    SHORT_VECTOR,
+    Best,
+    Product,
+    Side,
+    Sink,
+    Softmax,
+    Sum,
+    is_short,
+    rounded_to,
+    unrounded,
+)
 from jax_ops._src.pairs.scalars import Scalar, Unsupported
 
 _WIDEST_VALUES = 128
 """In one launch. Past two launches, it costs less to store chunks of the weights."""
-_MOST_KEPT = 72
+_MOST_KEPT = 100
 """Registers for each row, of the sinks that share a launch."""
+_LONGEST_DOUBLES = 64
+"""The matrix units take no float64, so a row's vectors must fit in registers."""
 _LARGEST_K = 256
 _ARGUMENT_BYTES = 4096
 
@@ -61,7 +74,9 @@ def _narrowed(job: Job, sink: Sink) -> list[Sink]:
         own = dataclasses.replace(term, values=job.add(part, Side.COLUMN))
         terms: dict[str, Any] = {"terms": (own,)} if isinstance(sink, Sum) else {"term": own}
         found.append(
-            dataclasses.replace(sink, name=sink.name + suffix, width=part.shape[-1], **terms)
+            unrounded(
+                dataclasses.replace(sink, name=sink.name + suffix, width=part.shape[-1], **terms)
+            )
         )
     return found
 
@@ -90,82 +105,109 @@ class _Launch:
     def __init__(self, job: Job, target: compiler.Target) -> None:
         self._job, self._target, self._words = job, target, words_for(job)
         self._products = products.Products(job, self._words, target.chip.has_warpgroups)
-        self._body = Body(job, self._words, self._words.floats == np.float32, self._products.add)
+        is_single = self._words.floats == np.float32
+        longest = SHORT_VECTOR if is_single else _LONGEST_DOUBLES
+        self._body = Body(job, self._words, is_single, self._products.add, longest)
         self._weights: list[Scalar] = []
         self._factors: list[Scalar] = []
         self._result_scales: Arrays = {}
+        self._numbers: list[Scalar] = []
+        self._rounded: dict[str, DType] = {}
         self._sinks = [self._sink(sink) for sink in job.program.sinks]
         self._formula = printer.Formula(
-            self._words, self._body.mask, self._weights, self._factors, self._products.estimates
+            *(self._words, self._body.mask, self._weights, self._factors),
+            *(self._products.estimates, self._numbers, job.operands),
         )
         # Those that a main loop fetches come first, since they may have tensor maps.
         own = [*self._products.fetched, *self._products.dots.buffers()]
-        self._operands = {name: job.operands[name] for name in own}
-        self._operands |= {n: job.operands[n].astype(t) for n, t in self._formula.reads.items()}
+        self._operands = {name: job.operands[name].dtype for name in own} | self._formula.reads
+        self._k = max(map(_list_length, job.program.sinks))
+        self._has_map = not self._k and tile_map.can_be_made(self._body.mask)
+        self._mapped = self._products.fetched if target.chip.has_warpgroups else {}
+        self._counts_work = self._has_map and bool(self._mapped)
 
     def call(self) -> Arrays:
-        job, words, chip = self._job, self._words, self._target.chip
+        job, words = self._job, self._words
         loop, binary = self._compiled()
-        k, entry_bytes = max(map(_list_length, job.program.sinks)), 2 * words.floats.itemsize
-        schedule = plan.Schedule.of(job, loop, chip, k, entry_bytes)
-        types = job.result_types(schedule.splits, words.floats)
-        lists = jax.ShapeDtypeStruct(
-            (schedule.blocks * schedule.list_entries * entry_bytes,), np.uint8
-        )
-        results = {name: types.get(name, lists) for name in self._results()}
+        entry_bytes = 2 * words.floats.itemsize
+        schedule = plan.Schedule.of(job, loop, self._target.chip, self._k, entry_bytes)
 
-        mapped = self._products.fetched if chip.has_warpgroups else {}
-        strides = [
-            np.array(job.strides(name)) // (np.prod(array.shape[-2:]) if name in mapped else 1)
-            for name, array in self._operands.items()
-        ]
-        rank = len(job.batch)
-        strides += [result_strides(types[n]) if n in types else [0] * (rank + 2) for n in results]
+        buffers = Buffers(job)
+        for name, dtype in self._operands.items():
+            buffers.add_mapped(name) if name in self._mapped else buffers.add(name, dtype)
+        if self._has_map:
+            tile = (loop.block_rows, loop.tile_columns)
+            buffers.add(tile_map.tile_map(job, self._body.mask, words, *tile), np.dtype(np.uint32))
+        if self._counts_work:
+            buffers.add(
+                counter := job.add_new(
+                    jnp.zeros((1,) * (len(job.batch) + 1), jnp.uint32), Side.CONSTANT
+                ),
+                np.dtype(np.uint32),
+            )
+        types = job.result_types(schedule.splits, words.floats)
+        for name in self._results():
+            if name in types:
+                buffers.add_result(
+                    name, types[name], self._rounded.get(name) if schedule.splits == 1 else None
+                )
+            else:
+                buffers.add_workspace(
+                    name,
+                    1
+                    if name == "taken"
+                    else schedule.blocks * schedule.list_entries * entry_bytes // 4,
+                )
+
         with np.errstate(over="ignore"):
             numbers = np.array([x.value for x in self._formula.numbers] + [0, 0], words.floats)
         integers = [
             *dataclasses.astuple(schedule),
             *(job.batch or [1]),
-            *np.pad(strides, [(0, 0), (int(not rank), 0)]).ravel(),
+            *np.pad(buffers.strides, [(0, 0), (int(not job.batch), 0)]).ravel(),
             *np.frombuffer(numbers.tobytes()[: numbers.nbytes // 8 * 8], np.int64),
         ]
-        if 128 * len(mapped) + 8 * (len(strides) + len(integers)) > _ARGUMENT_BYTES - 64:
+        size = 128 * len(self._mapped) + 8 * (len(buffers.strides) + len(integers))
+        if size > _ARGUMENT_BYTES - 64:
             raise Unsupported("it has too many operands")
-        found = native.call(
-            "pairs",
-            self._operands,
-            results,
+        box_rows = {Side.ROW: loop.block_rows, Side.COLUMN: loop.tile_columns}
+        found = buffers.call(
+            in_place={counter: "taken"} if self._counts_work else None,
             binary=binary,
             digest=hashlib.sha256(binary).hexdigest(),
             shared_bytes=loop.shared_bytes,
             threads=loop.threads,
             blocks=schedule.blocks,
-            box_rows=np.array(
-                [
-                    loop.block_rows if side is Side.ROW else loop.tile_columns
-                    for side in mapped.values()
-                ],
-                np.int64,
-            ),
+            box_rows=np.array([box_rows[side] for side in self._mapped.values()], np.int64),
             numbers=np.array(integers, np.int64),
         )
         found = self._body.times_common_factors(job.merged(found))
         return found | {name: found[name] * scale for name, scale in self._result_scales.items()}
 
     def _results(self) -> list[str]:
-        """In the order that the sinks expect."""
+        """In the order that the sinks expect, and then the count of the work tiles taken."""
         return [
             name
             for sink in self._job.program.sinks
             for name in (*sink.results, *[f"{sink.name}_lists"] * bool(_list_length(sink)))
-        ]
+        ] + ["taken"] * self._counts_work
 
     def _compiled(self) -> tuple[plan.Loop, bytes]:
         """With the first loop that spills no registers, or else with the roomiest."""
         job, formula, chip = self._job, self._formula, self._target.chip
-        buffers = {name: i for i, name in enumerate([*self._operands, *self._results()])}
-        maps = len(self._products.fetched) * chip.has_warpgroups
-        counts = (maps, len(buffers), max(len(job.batch), 1), max(len(formula.numbers), 1))
+        names = [
+            *self._operands,
+            *["map"] * self._has_map,
+            *["zero"] * self._counts_work,
+            *self._results(),
+        ]
+        buffers = {name: number for number, name in enumerate(names)}
+        counts = (
+            len(self._mapped),
+            len(buffers),
+            max(len(job.batch), 1),
+            max(len(formula.numbers), 1),
+        )
         is_double = self._words.floats == np.float64
         demand = plan.Demand(
             formula, job.program.sinks, is_double, self._products.depths, job.rows <= 96
@@ -173,7 +215,7 @@ class _Launch:
         for loop in plan.loops(demand, chip):
             source = formula.source(
                 buffers,
-                arguments=Type("pairs::Arguments", "Acc", *counts),
+                arguments=Type("pairs::Arguments", "Acc", *counts, buffers.get("map", -1)),
                 dots=self._products.dots,
                 values=self._products.values,
                 kernel=Type("Kernel", "Formula", "Loop", *self._sinks),
@@ -195,12 +237,22 @@ class _Launch:
             exact = term.exact or is_short(self._job.operands[term.values].shape[-1])
             values, unit, scale = self._products.add_values(body, term.values, exact)
             self._result_scales |= {} if scale is None else {sink.name: scale}
+            is_summed = any(self._job.batch[axis] > 1 for axis in sink.summed)
+            if (
+                (dtype := rounded_to(sink))
+                and dtype.name in HALVES
+                and scale is None
+                and not is_summed
+            ):
+                self._rounded[sink.name] = dtype
+        rounded = HALVES[self._rounded[sink.name].name] if sink.name in self._rounded else "float"
 
         if isinstance(sink, Sum):
             weights = body.without_common_factors(sink, values is None)
             self._weights += [scalars.apply("mul", x, unit) if unit else x for x in weights]
             if values:
-                return Type("WeightedSumSink", *start, values)
+                self._numbers.append(scalars.number(body.common_factors[sink.name][0]))
+                return Type("WeightedSumSink", *start, values, rounded, len(self._numbers) - 1)
             return Type("SumSink", *start, len(weights))
         (weight,) = body.weights(term.weight)
         if isinstance(sink, Softmax):
@@ -208,7 +260,7 @@ class _Launch:
             first = len(self._factors)
             if values:
                 self._factors += [unit] if unit else []
-                mean = Type("LongMean", "Loop", values, first if unit else -1)
+                mean = Type("LongMean", "Loop", values, first if unit else -1, rounded)
             else:
                 self._factors += body.vector(term.values) if term.values else []
                 mean = Type("ShortMean", "Loop", first, len(self._factors) - first)

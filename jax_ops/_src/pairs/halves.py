@@ -25,34 +25,52 @@ class Scaled(NamedTuple):
     unit: jax.Array | None = None
 
 
-def for_dot(first: jax.Array, second: jax.Array, exact: bool) -> tuple[Scaled, Scaled]:
-    """The dot product of two vectors of halves, times both units, is that of the vectors."""
-    if first.dtype == second.dtype and first.dtype.itemsize == 2:
-        return Scaled(padded(first, _PACK)), Scaled(padded(second, _PACK))
-    first, second = (padded(array.astype(jnp.float32), _PACK) for array in (first, second))
-    sizes = _feature_sizes(second, lacking(first, second))
+def is_native(*arrays: jax.Array) -> bool:
+    return len({array.dtype for array in arrays}) == 1 and arrays[0].dtype.itemsize == 2
+
+
+def as_they_are(*arrays: jax.Array) -> list[Scaled]:
+    return [Scaled(padded(array, _PACK)) for array in arrays]
+
+
+def for_dot(
+    firsts: Sequence[jax.Array], seconds: Sequence[jax.Array], exact: bool, inner_axes: int = 0
+) -> list[Scaled]:
+    """Two vectors of halves, whose dot product times both units is the sum of the arrays'."""
+    axis = -2 - inner_axes
+    first, second = (padded(_joined(own, axis), _PACK) for own in (firsts, seconds))
+    sizes = _feature_sizes(second, {second.ndim + axis, *lacking(first, second)})
     (a, a_unit), (b, b_unit) = _normalized(first * sizes), _normalized(second * (1 / sizes))
-    if not exact:
-        return Scaled(_high(a), a_unit), Scaled(_high(b), b_unit)
     # The smallest terms go first, since the units truncate. An infinity must meet no low half.
-    left = (_low(a), _high(_finite(a)), _high(a))
-    right = (_high(_finite(b)), _low(b), _high(b))
-    return Scaled(jnp.concatenate(left, -1), a_unit), Scaled(jnp.concatenate(right, -1), b_unit)
+    left = [_low(a), _high(_finite(a))] * exact + [_high(a)]
+    right = [_high(_finite(b)), _low(b)] * exact + [_high(b)]
+    return [
+        Scaled(*(jnp.moveaxis(each, axis, -2) for each in (jnp.concatenate(pieces, -1), unit)))
+        for pieces, unit in ((left, a_unit), (right, b_unit))
+    ]
 
 
-def for_values(values: jax.Array, exact: bool) -> tuple[Scaled, jax.Array | None]:
+def for_values(values: jax.Array, exact: bool, inner_axes: int) -> tuple[Scaled, jax.Array | None]:
     """As `Values` in device/products.h has them, and what must multiply each result's vector."""
-    if values.dtype.itemsize == 2 and not exact:
-        return Scaled(padded(values, _PACK)), None
-    sizes = _feature_sizes(values := values.astype(jnp.float32), ())
+    if is_native(values) and not exact:
+        return as_they_are(values)[0], None
+    axis = -2 - inner_axes
+    sizes = _feature_sizes(values := _joined([values], axis), {axis})
     scaled, unit = _normalized(values * (1 / sizes))
-    if not exact:
-        return Scaled(padded(_high(scaled), _PACK), unit), sizes
-    boxes = padded(scaled, BOX).reshape(*values.shape[:-1], -1, BOX)
-    # An infinity goes with the low halves, which meet only the weights' high ones.
-    low = jnp.where(jnp.isfinite(boxes), _low(boxes), _high(boxes))
-    both = jnp.concatenate([low, _high(_finite(boxes))], -1)
-    return Scaled(both.reshape(*values.shape[:-1], -1), unit), sizes
+    if exact:
+        boxes = padded(scaled, BOX).reshape(*values.shape[:-1], -1, BOX)
+        # An infinity goes with the low halves, which meet only the weights' high ones.
+        low = jnp.where(jnp.isfinite(boxes), _low(boxes), _high(boxes))
+        pieces = jnp.concatenate([low, _high(_finite(boxes))], -1).reshape(*values.shape[:-1], -1)
+    else:
+        pieces = padded(_high(scaled), _PACK)
+    pieces, unit, sizes = (jnp.moveaxis(each, axis, -2) for each in (pieces, unit, sizes))
+    return Scaled(pieces, unit), sizes
+
+
+def _joined(arrays: Sequence[jax.Array], axis: int) -> jax.Array:
+    """With the side's axis where the user has it, or XLA would first make a transposed copy."""
+    return jnp.concatenate([jnp.moveaxis(a, -2, axis).astype(jnp.float32) for a in arrays], -1)
 
 
 def padded(array: jax.Array, multiple: int) -> jax.Array:
@@ -64,16 +82,16 @@ def transposed(values: jax.Array) -> jax.Array:
 
 
 def lacking(array: jax.Array, other: jax.Array) -> list[int]:
-    """The axes of the batch that only the other has. What is taken from the other must not differ
+    """The axes along which the other is longer. What is taken from the other must not differ
     along them, or the array would be expanded."""
-    return [axis for axis in range(array.ndim - 2) if array.shape[axis] < other.shape[axis]]
+    return [axis for axis in range(array.ndim - 1) if array.shape[axis] < other.shape[axis]]
 
 
-def _feature_sizes(vectors: jax.Array, axes: Sequence[int]) -> jax.Array:
+def _feature_sizes(vectors: jax.Array, axes: set[int]) -> jax.Array:
     """A feature that is small in every vector, as it is in other units, must not be scaled away."""
     sizes = jnp.abs(_finite(vectors))
     relative = sizes * (1 / _power_below(sizes.max(-1, keepdims=True)))
-    return _power_below(relative.max((*axes, -2), keepdims=True), lowest=-60)
+    return _power_below(relative.max(sorted(axes), keepdims=True), lowest=-60)
 
 
 def _normalized(vectors: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -1,4 +1,4 @@
-"""One launch of a kernel: a program whose sinks are all of rows, and the buffers that it gets."""
+"""One launch of a kernel: a program whose sinks are all of rows, with its operands."""
 
 import math
 
@@ -48,19 +48,3 @@ class Job(Operands):
         return {
             n: a for sink in self.program.sinks for n, a in partials.merged(sink, found).items()
         }
-
-    def strides(self, name: str) -> list[int]:
-        """In elements: for each axis of the batch, for rows, and for columns."""
-        steps, rank = _steps(self.operands[name].shape), len(self.batch)
-        own = dict(zip(self.sides[name].value, steps[rank:], strict=False))
-        return [*steps[:rank], own.get("m", 0), own.get("n", 0)]
-
-
-def result_strides(like: Shaped) -> list[int]:
-    """As an operand's, with the splits in place of the columns."""
-    split, *others, _ = _steps(like.shape)
-    return [*others, split]
-
-
-def _steps(shape: Shape) -> list[int]:
-    return [0 if size == 1 else math.prod(shape[axis + 1 :]) for axis, size in enumerate(shape)]

@@ -17,7 +17,7 @@ from jax_ops._src.core import native
 from jax_ops._src.core.signature import Arrays, Shaped
 from jax_ops._src.pairs import chunks, cpu, folding, gpu
 from jax_ops._src.pairs.job import Job
-from jax_ops._src.pairs.program import Program, Side, Sink, Softmax, Sum, Term, is_short
+from jax_ops._src.pairs.program import Program, Side, Sink, Softmax, Sum, Term, is_short, unrounded
 from jax_ops._src.pairs.scalars import Unsupported
 
 avoids_small_kernels = True
@@ -70,10 +70,11 @@ def _with_one_product(sink: Sink) -> Sequence[Sink]:
         return [sink]
     groups: list[tuple[Term, ...]] = [(term,) for term in sink.terms if term.values]
     groups.append(tuple(term for term in sink.terms if not term.values))
-    return [
+    pieces = [
         dataclasses.replace(sink, name=f"{sink.name}_{number}", side=Side.ROW, terms=terms)
         for number, terms in enumerate(filter(None, groups))
     ]
+    return pieces if len(pieces) == 1 else [*map(unrounded, pieces)]
 
 
 def _launch(platform: str, is_padded: bool, program: Program, operands: Arrays) -> Arrays:
@@ -96,6 +97,8 @@ def _fills_tiles(job: Job, on_gpu: bool) -> bool:
     if on_gpu:
         # Preparing the operands of a product takes several launches of XLA's.
         has_products = not all(is_short(array.shape[-1]) for array in job.operands.values())
+        if has_products and job.columns >= 1024 and job.members * job.columns >= 1 << 18:
+            return True  # However few the rows, reading the columns is then most of the work.
         return job.rows >= 16 and job.columns >= 16 and pairs >= 1 << 22 + has_products
     return job.rows >= 16 and job.columns >= 4 and pairs >= 1 << 12
 
@@ -109,4 +112,7 @@ def _in_own_type(sink: Sink, found: Arrays) -> Arrays:
         )
         found = {name: array * jnp.exp(wide - maximum) for name, array in found.items()}
         found[sink.maximum] = maximum
-    return {name: found[name].astype(dtype) for name, (_, dtype) in sink.results.items()}
+    return {
+        name: found[name].astype(dtype) if found[name].dtype.itemsize == 8 else found[name]
+        for name, (_, dtype) in sink.results.items()
+    }

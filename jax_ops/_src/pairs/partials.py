@@ -34,7 +34,7 @@ def identity(sink: Sink, types: Mapping[str, Shaped]) -> Arrays:
 def merged(sink: Sink, parts: Arrays) -> Arrays:
     """Of partials with one more axis in front, which numbers the parts."""
     if all(parts[name].shape[0] == 1 for name in sink.results):
-        return {name: parts[name][0] for name in sink.results}
+        return {name: parts[name].squeeze(0) for name in sink.results}
     if isinstance(sink, Softmax):
         maximum = parts[sink.maximum].max(0)
         factors = jnp.exp(parts[sink.maximum] - maximum[None])
@@ -59,8 +59,16 @@ def shifted(sink: Sink, found: Arrays, first_column: jax.Array | int) -> Arrays:
 def finished(sink: Sink, found: Arrays) -> Arrays:
     if not isinstance(sink, Softmax) or sink.name not in sink.results:
         return found
+    if found[sink.name].dtype != sink.dtype:  # A kernel has divided and rounded it.
+        return found
     total = found[sink.total]
     return found | {sink.name: found[sink.name] / jnp.where(total == 0, 1, total)}
+
+
+def logsumexp(maximum: jax.Array, total: jax.Array) -> jax.Array:
+    """From a softmax's results. With no pair it is -inf, and has no derivative."""
+    is_empty = total == 0
+    return jnp.where(is_empty, -jnp.inf, maximum + jnp.log(jnp.where(is_empty, 1, total)))
 
 
 def _best_of(lists: Arrays, k: int) -> Arrays:

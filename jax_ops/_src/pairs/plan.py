@@ -8,12 +8,13 @@ from jax_ops._src.compiler import Chip
 from jax_ops._src.pairs.halves import BOX
 from jax_ops._src.pairs.job import Job
 from jax_ops._src.pairs.printer import Formula, Type
-from jax_ops._src.pairs.program import Best, Sink, Softmax, Sum, is_short
+from jax_ops._src.pairs.program import ROWS, Best, Side, Sink, Softmax, Sum
 from jax_ops._src.pairs.scalars import Scalar, Unsupported
 
 _QUICK = {"add", "sub", "mul", "multiply_add", "abs", "max", "min", "eq", "ne", "lt", "le"}
 _SPECIAL = {"exp2": 1, "sqrt": 1, "rsqrt": 1, "div": 4, "floor": 1, "ceil": 1, "round_to_even": 1}
-_LONGEST_LOOP = 1400
+_SPECIAL |= {"tanh": 12, "logistic": 6}
+_LONGEST_LOOP = 1500
 """In instructions. More would miss their cache, and take long to compile."""
 _LONGEST_BODY = 8192
 _LONGEST_SPLIT = 1 << 15
@@ -81,7 +82,7 @@ def has_long_values(sink: Sink) -> bool:
     """Whether they go to the matrix units, which take no float64."""
     if not (isinstance(sink, Sum | Softmax) and sink.terms[0].values):
         return False
-    return not is_short(sink.width) or (sink.width > 8 and sink.dtype.itemsize == 4)
+    return bool(sink.width > (8 if sink.dtype.itemsize == 4 else 32))
 
 
 def kept_for_row(sink: Sink, columns: int) -> int:
@@ -144,13 +145,13 @@ def _warpgroups(demand: Demand, chip: Chip) -> Iterator[Loop]:
         if not fits and (groups, columns) != (2, 16):
             continue
         row_box, column_box = 64 * groups * _BOX_BYTES, 4 * columns * _BOX_BYTES
-        keeps_rows = boxes * row_box <= 144 << 10
+        copies = 2 if boxes * row_box <= 48 << 10 else int(boxes * row_box <= 144 << 10)
         # The columns that three warps stage, the barriers, and room to align.
-        size = 12 * columns * demand.formula.column_bytes + 2048
-        size += max(boxes, 1) * row_box if keeps_rows else 0
-        stage = column_box + (0 if keeps_rows else row_box)
+        size = 12 * columns * demand.formula.column_bytes + 3072
+        size += max(copies * boxes, 1) * row_box if copies else 0
+        stage = column_box + (0 if copies else row_box)
         ring = max(min((chip.shared_bytes - size) // stage, 8), 2)
-        type = Type("WarpgroupLoop", "Formula", groups, columns, ring, keeps_rows)
+        type = Type("WarpgroupLoop", "Formula", groups, columns, ring, copies)
         threads, size = 128 * (groups + 1), size + ring * stage
         yield Loop(type, "warpgroups", threads, 64 * groups, 4 * columns, 2 * columns, size, 1)
 
@@ -168,9 +169,7 @@ def _instructions(x: Scalar, is_double: bool) -> int:
         return 20 if name in ("div", "rem") else int(x.operation != "dot")
     if name in _QUICK:
         return 1
-    return (
-        100 if is_double and name not in _SPECIAL else 25 if is_double else _SPECIAL.get(name, 40)
-    )
+    return (25 if _SPECIAL.get(name, 40) <= 4 else 100) if is_double else _SPECIAL.get(name, 40)
 
 
 @dataclass(frozen=True)
@@ -180,6 +179,8 @@ class Schedule:
     rows: int
     columns: int
     row_blocks: int
+    goes_upward: bool
+    """Under a causal mask the last rows have the most tiles, and should be taken first."""
     splits: int
     split_tiles: int
     tile_stride: int
@@ -194,7 +195,8 @@ class Schedule:
         """`k` is 0 unless there are lists of the best."""
         row_blocks, tiles = -(-job.rows // loop.block_rows), -(-job.columns // loop.tile_columns)
         # What a work tile costs besides its columns: its start, its results and their merging.
-        overhead = (192 + 256 * k) / loop.tile_columns
+        has_vectors = any(map(has_long_values, job.program.sinks))
+        overhead = (192 + 256 * k + 768 * has_vectors) / loop.tile_columns
 
         def time(splits: int) -> float:
             turns = -(-job.members * row_blocks * splits // chip.multiprocessors)
@@ -218,6 +220,7 @@ class Schedule:
             affordable = max((128 << 20) // (entries * entry_bytes), 1)
             blocks = min(blocks, chip.multiprocessors * loop.resident, affordable)
         return Schedule(
-            *(job.rows, job.columns, row_blocks, splits, split_tiles, stride, work_tiles),
+            *(job.rows, job.columns, row_blocks, job.program.anchor(Side.ROW) == ROWS),
+            *(splits, split_tiles, stride, work_tiles),
             *(min(blocks, work_tiles), k, entries, pitch),
         )

@@ -1,5 +1,6 @@
 """The engine's one primitive, whose derivatives bind it again."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -13,7 +14,7 @@ from jax_ops._src.core.operation import Names, Operation, nonzero
 from jax_ops._src.core.partitioning import Shard
 from jax_ops._src.core.signature import Arrays, Shaped
 from jax_ops._src.pairs import chunks, cotangents, differences, launch, partials
-from jax_ops._src.pairs.program import Program, Side, Sum
+from jax_ops._src.pairs.program import Program, Side, Sum, rounded_to, unrounded
 from jax_ops._src.pairs.tangents import Tangents
 
 
@@ -55,6 +56,10 @@ def _kernel(
     operands: Arrays, results: Mapping[str, Shaped], program: Program, shard: Shard
 ) -> Arrays:
     program = program.giving(results)
+    if "n" in shard.assignment or any(
+        results[s.name].dtype != rounded_to(s) for s in program.sinks if rounded_to(s)
+    ):  # The devices' parts are still to be merged.
+        program = dataclasses.replace(program, sinks=tuple(map(unrounded, program.sinks)))
     is_padded = any(shard.padded_size(label) != shard.sizes[label] for label in shard.assignment)
     serve = functools.partial(launch.run, platform=shard.platform, is_padded=is_padded)
     found = _partials(program, operands, serve)
@@ -65,7 +70,7 @@ def _kernel(
             parts = {name: shard.gather("n", own[name][None], 0) for name in sink.results}
             found |= partials.merged(sink, parts)
         found = partials.finished(sink, found)
-    return {name: found[name] for name in results}
+    return {name: found[name].astype(like.dtype) for name, like in results.items()}
 
 
 def _jvp(

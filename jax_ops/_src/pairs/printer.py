@@ -8,9 +8,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from jax_ops._src.core.signature import Shaped
 from jax_ops._src.pairs.graph import COLUMN, PAIR
 from jax_ops._src.pairs.scalars import Kind, Scalar, Words, needed_for
 
+HALVES = {"float16": "Float16", "bfloat16": "BFloat16"}
 _TYPES = {Kind.FLOAT: "Acc", Kind.INTEGER: "Integer", Kind.BOOLEAN: "bool"}
 
 
@@ -57,7 +59,7 @@ class Estimate:
 class Formula:
     """Sorts the scalars into those of a row, of a column and of a pair.
 
-    `factors` are scalars of the column that sinks read.
+    `factors` are scalars of the column that sinks read, and `numbers` the first of the arguments.
     """
 
     def __init__(
@@ -67,6 +69,8 @@ class Formula:
         weights: Sequence[Scalar],
         factors: Sequence[Scalar],
         estimates: Sequence[Estimate],
+        numbers: Sequence[Scalar],
+        stored: Mapping[str, Shaped],
     ) -> None:
         self._words, self._mask, self._weights = words, mask, weights
         self._factors, self.estimates = factors, estimates
@@ -81,8 +85,13 @@ class Formula:
 
         everything = needed_for([*outputs, *factors])
         self._names = {x: f"x{number}" for number, x in enumerate(everything)}
-        self.reads = {x.detail[0]: words.dtype(x.kind) for x in everything if x.operation == "read"}
-        self.numbers = [x for x in everything if x.value is not None and not _spelled(x)]
+        reads = {x.detail[0]: words.dtype(x.kind) for x in everything if x.operation == "read"}
+        self.reads = reads | {n: stored[n].dtype for n in reads if stored[n].dtype.name in HALVES}
+        """The type that each operand must have."""
+        self.numbers = [
+            *numbers,
+            *(x for x in everything if x.value is not None and not _spelled(x)),
+        ]
 
     @property
     def column_bytes(self) -> int:
@@ -147,6 +156,7 @@ struct Formula {{
   using Dots = {dots.printed(buffers)};
   using AllValues = {values.printed(buffers)};
   static constexpr Copy kCopy = Copy::{copy};
+  static constexpr bool kHasColumns = {str(bool(self._factors or self._of_column)).lower()};
 
   struct Row {{{fields(self.of_row)} }};
   struct Fields {{{factors}{fields(self._of_column)} }};
@@ -183,10 +193,15 @@ extern "C" JAX_OPS_ENTRY(Loop::kThreads, Loop::kBlocks, Formula::Arguments) {{
         arguments = [self._names[each] for each in x.arguments]
         match x.operation:
             case "number":
-                return _spelled(x) or f"work.number({self.numbers.index(x)})"
+                return (
+                    _spelled(x)
+                    or f"work.number({len(self.numbers) - 1 - self.numbers[::-1].index(x)})"
+                )
             case "read":
                 name, place = x.detail
-                return f"work.template at<{_TYPES[x.kind]}>({buffers[name]}, i, j)[{place}]"
+                half = HALVES.get(self.reads[name].name)
+                vector = f"work.template at<{half or _TYPES[x.kind]}>({buffers[name]}, i, j)"
+                return f"widen<Acc>({vector}[{place}])" if half else f"{vector}[{place}]"
             case "dot":
                 return f"dot({x.detail})"
             case "select":

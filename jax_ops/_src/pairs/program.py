@@ -159,6 +159,8 @@ class Sum:
     dtype: DType
     summed: tuple[int, ...] = ()
     """The leading axes that it sums over too, counted back from the last of them, which is -1."""
+    rounded_to: DType | None = None
+    """The result's type, if it is narrower. Partials have `dtype`."""
 
     @property
     def results(self) -> dict[str, tuple[Any, DType]]:
@@ -185,6 +187,8 @@ class Softmax(_OfEachRow):
     that; and, if the term has values, their mean under the softmax."""
 
     width: Any = None
+    rounded_to: DType | None = None
+    """Of the mean, as for a sum."""
 
     @property
     def maximum(self) -> str:
@@ -227,6 +231,15 @@ class Product(_OfEachRow):
 Sink = Sum | Softmax | Best | Product
 
 
+def rounded_to(sink: Sink) -> DType | None:
+    return sink.rounded_to if isinstance(sink, Sum | Softmax) else None
+
+
+def unrounded(sink: Sink) -> Sink:
+    """For a result that must still be added to others."""
+    return dataclasses.replace(sink, rounded_to=None) if isinstance(sink, Sum | Softmax) else sink
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Program:
     sides: Mapping[str, Side]
@@ -238,6 +251,9 @@ class Program:
     selection: str | None = None
     """An operand that lists some columns for each row. Only those pairs exist then, and an operand
     or a result over pairs has their places in the list for its columns."""
+    inner_axes: int = 0
+    """How many of the batch's last axes come after the side's axis in the user's own arrays, as
+    attention's heads do. A kernel takes long vectors in that order, so that XLA's moves cancel."""
 
     def __repr__(self) -> str:
         return self._spelled
@@ -251,9 +267,8 @@ class Program:
     @functools.cached_property
     def _spelled(self) -> str:
         sides = {name: side.value for name, side in self.sides.items()}
-        return (
-            f"Program{sides, self.inputs, self.body.fingerprint[:32], self.sinks, self.selection}"
-        )
+        body = self.body.fingerprint[:32]
+        return f"Program{sides, self.inputs, body, self.sinks, self.selection, self.inner_axes}"
 
     def reads(self, terms: Iterable[Term]) -> frozenset[str]:
         """The operands that these terms and the mask depend on."""
@@ -283,6 +298,7 @@ class Program:
             Graph(tuple(body.inputs[number] for number in live), body.outputs),
             tuple(map(renumbered, sinks)),
             self.selection,
+            self.inner_axes,
         )
 
     def giving(self, results: Collection[str]) -> "Program":
@@ -290,7 +306,9 @@ class Program:
 
         def trimmed(sink: Sink) -> Sink:
             if isinstance(sink, Softmax) and sink.name not in results:
-                return dataclasses.replace(sink, term=Term(sink.term.weight), width=None)
+                return dataclasses.replace(
+                    sink, term=Term(sink.term.weight), width=None, rounded_to=None
+                )
             return sink
 
         return self.keeping(trimmed(s) for s in self.sinks if s.results.keys() & {*results})
@@ -305,6 +323,7 @@ class Program:
             tuple(each.exchanged() for each in self.inputs),
             self.body,
             tuple(dataclasses.replace(sink, side=sink.side.exchanged) for sink in sums),
+            inner_axes=self.inner_axes,
         )
 
     def anchor(self, side: Side) -> str:
@@ -327,7 +346,7 @@ class Program:
                 widths[f"of_{name}"] = width
                 results[name] = Result(
                     (*labels, f"of_{name}"),
-                    dtype,
+                    (name == sink.name and rounded_to(sink)) or dtype,
                     self.reads(terms),
                     summed=tuple(axis - len(labels) - 1 for axis in sink.summed),
                     merged=not isinstance(sink, Sum),
@@ -397,6 +416,7 @@ class Builder(Operands):
         inputs: Iterable[Input],
         write: Callable[[Mapping[Input, jax.Array], Emit], tuple[Any, Sequence[Sink]]],
         selection: str | None = None,
+        inner_axes: int = 0,
     ) -> Program:
         """`write` is traced with one pair's inputs, and gives the mask and the sinks."""
         sinks: list[Sink] = []
@@ -413,4 +433,6 @@ class Builder(Operands):
             return [mask, *weights]
 
         formula = self.formula(inputs, body)
-        return dataclasses.replace(formula, selection=selection).keeping(sinks)
+        return dataclasses.replace(formula, selection=selection, inner_axes=inner_axes).keeping(
+            sinks
+        )

@@ -126,7 +126,10 @@ class Tangents:
             return (jnp.bool_(True) if selection else pair.weights[0]), write(pair, emit)
 
         tangent = self._builder.program(
-            [*program.inputs, *changes, *more], traced, selection or program.selection
+            [*program.inputs, *changes, *more],
+            traced,
+            selection or program.selection,
+            program.inner_axes,
         )
         sinks = [
             dataclasses.replace(sink, terms=terms)
@@ -170,7 +173,7 @@ class Tangents:
         maximum = Read(self._builder.add(self._values[sink.maximum], Side.ROW))
 
         def exponential(pair: _Pair) -> jax.Array:
-            return jnp.exp(_as_stored(pair.weight(sink.term)) - pair.given[maximum][0])
+            return jnp.exp(as_stored(pair.weight(sink.term)) - pair.given[maximum][0])
 
         def of_total(pair: _Pair, emit: Emit) -> list[Sum]:
             return _row_sum(sink, sink.total, exponential(pair), pair.change(sink.term), emit)
@@ -193,14 +196,15 @@ class Tangents:
             change = pair.change(sink.term) - pair.given[more[-1]][0] if mean else None
             weighted = None if change is None else weight * change
             terms = self._terms(sink.terms, lambda _: weight, lambda _: weighted, emit)
-            product = Sum(sink.name, Side.ROW, terms, sink.width, sink.dtype)
+            product = Sum(sink.name, Side.ROW, terms, sink.width, sink.dtype, (), sink.rounded_to)
             return [product, *_row_sum(sink, sink.total, 1, weighted, emit)]
 
         found = self._summed(of_mean, more)
         if sink.total not in found:
             return found
+        product, value = (each[sink.name].astype(sink.dtype) for each in (found, self._values))
         return {
-            sink.name: found[sink.name] - self._values[sink.name] * found[sink.total],
+            sink.name: product - value * found[sink.total],
             sink.total: total * (found[sink.total] + shift),
         }
 
@@ -263,7 +267,7 @@ def _row_sum(sink: Sink, name: str, factor: Any, change: jax.Array | None, emit:
     return [Sum(name, Side.ROW, (Term(emit((factor * change)[None])),), 1, sink.dtype)]
 
 
-def _as_stored(score: jax.Array) -> jax.Array:
+def as_stored(score: jax.Array) -> jax.Array:
     """Rounded, as the maximum was. Fused with the subtraction, a large score would exceed it."""
     limits = jnp.finfo(score.dtype)
     return jax.lax.reduce_precision(score, limits.nexp, limits.nmant)

@@ -45,15 +45,18 @@ class Traced:
     """The tree of its results' types."""
 
     @staticmethod
-    def of(name: str, function: Callable[[Any, Any], Any], rows: Any, columns: Any) -> "Traced":
-        """The function gets floats of less than 32 bits as float32."""
+    def of(
+        name: str, function: Callable[..., Any], rows: Any, columns: Any, *matrices: jax.Array
+    ) -> "Traced":
+        """After the row and the column, the function gets the pair's element of each matrix. It
+        gets floats of less than 32 bits as float32."""
 
-        def wide(row: Any, column: Any) -> Any:
-            arguments = jax.tree.map(_widened, (row, column))
+        def wide(*given: Any) -> Any:
+            arguments = jax.tree.map(_widened, given)
             with jax.numpy_dtype_promotion("standard"):
                 return function(*arguments)
 
-        types = jax.tree.map(_one_of, (rows, columns))
+        types = [*jax.tree.map(_one_of, (rows, columns)), *(_one_of(m, 2) for m in matrices)]
         jaxpr, returned = jax.make_jaxpr(wide, return_shape=True)(*types)
         for equation in jaxpr.eqns:
             # Naming a mesh's axis counts as an effect too, but is harmless on one side.
@@ -115,15 +118,22 @@ class _Structure:
 
 
 def formula(
-    values: Traced, masks: Sequence[Traced | jax.Array], rows: Any, columns: Any
+    values: Traced,
+    masks: Sequence[Traced | jax.Array],
+    rows: Any,
+    columns: Any,
+    *matrices: jax.Array,
 ) -> Formula:
-    """A pair counts if every mask keeps it. One that is an array has the rank of a matrix."""
+    """A pair counts if every mask keeps it. One that is an array has the rank of a matrix. Only
+    `values` reads the `matrices`, which may broadcast."""
     leaves = {ROW: jax.tree.leaves(rows), COLUMN: jax.tree.leaves(columns)}
     cut = _Cut(leaves)
     kept = [
         cut.outputs(mask)[0] if isinstance(mask, Traced) else cut.element_of(mask) for mask in masks
     ]
-    return cut.formula([graph.applied(_all, *kept), *cut.outputs(values)])
+    return cut.formula(
+        [graph.applied(_all, *kept), *cut.outputs(values, *map(cut.element_of, matrices))]
+    )
 
 
 def _all(*masks: jax.Array) -> Any:
@@ -144,13 +154,13 @@ class _Cut:
         self._elements: dict[Value, jax.Array] = {}
         self._products: dict[Value, patterns.Pattern] = {}
 
-    def outputs(self, traced: Traced) -> list[Value]:
+    def outputs(self, traced: Traced, *elements: Value) -> list[Value]:
         constants = [Value(np.shape(array), array.dtype) for array in traced.jaxpr.consts]
         self._arrays |= zip(constants, traced.jaxpr.consts, strict=True)
-        return graph.spliced(traced.jaxpr, self._arguments, constants, _reads_both)
+        return graph.spliced(traced.jaxpr, [*self._arguments, *elements], constants, _reads_both)
 
     def element_of(self, matrix: jax.Array) -> Value:
-        value = Value((1,), matrix.dtype, PAIR)
+        value = Value((), matrix.dtype, PAIR)
         self._elements[value] = matrix
         return value
 
@@ -306,8 +316,10 @@ def _as_vectors(array: Any, like: Value) -> jax.Array:
     return jnp.reshape(array if not like.shape else sharding.without_reduced(array), shape)
 
 
-def _one_of(leaf: jax.Array) -> Any:
-    aval: Any = mapped_aval(leaf.shape[0], 0, jax.typeof(leaf))
+def _one_of(leaf: jax.Array, axes: int = 1) -> Any:
+    aval: Any = jax.typeof(leaf)
+    for size in leaf.shape[:axes]:
+        aval = mapped_aval(size, 0, aval)
     spec = jax.sharding.PartitionSpec(*aval.sharding.spec.partitions)
     return aval.update(sharding=aval.sharding.update(spec=spec))
 

@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import NamedSharding, PartitionSpec
 
 from jax_ops._src import pairs
 from jax_ops._src.core import checks, reductions, sharding
@@ -42,7 +41,7 @@ def side(name: str, tree: Any) -> Any:
             )
         if isinstance(leaf.shape[0], int) and leaf.shape[0] > _LONGEST_SIDE:
             raise ValueError(f"{own} has shape {leaf.shape}; pass at most 2^31 - 1024 {name}")
-    return jax.tree.unflatten(structure, _sharded_alike(list(leaves.values())))
+    return jax.tree.unflatten(structure, sharding.alike(list(leaves.values())))
 
 
 def length(tree: Any) -> Any:
@@ -132,14 +131,3 @@ def _traced(name: str, function: Any, rows: Any, columns: Any) -> pairs.Traced:
 def _line_of(function: Any) -> str:
     code = getattr(function, "__code__", None)
     return f" at {code.co_filename}:{code.co_firstlineno}" if code else ""
-
-
-def _sharded_alike(leaves: Sequence[jax.Array]) -> Sequence[jax.Array]:
-    avals = [jax.typeof(leaf) for leaf in leaves]
-    specs = [aval.sharding.spec.partitions for aval in avals]
-    first = next((spec[0] for spec in specs if spec[0]), None)
-    wanted = NamedSharding(sharding.mesh_of(avals), PartitionSpec(first))
-    return [
-        leaf if spec[0] == first and not any(spec[1:]) else jax.reshard(leaf, wanted)
-        for leaf, spec in zip(leaves, specs, strict=True)
-    ]

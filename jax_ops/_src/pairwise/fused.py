@@ -157,8 +157,7 @@ def _logsumexp(maximum: jax.Array, total: jax.Array, is_whole: bool) -> jax.Arra
     if is_whole:
         top = maximum.max(0, keepdims=True, initial=jnp.finfo(maximum.dtype).min)
         maximum, total = top, (total * jnp.exp(maximum - top)).sum(0, keepdims=True)
-    is_empty = total == 0
-    return jnp.where(is_empty, -jnp.inf, maximum + jnp.log(jnp.where(is_empty, 1, total)))
+    return pairs.logsumexp(maximum, total)
 
 
 def _product(rows: Arrays, is_whole: bool) -> jax.Array:

@@ -3,6 +3,7 @@
 
 #include "core/tensor_map.h"
 #include "gpu/device/pack.h"
+#include "ops/pairs/device/tiles.h"
 
 namespace jax_ops::pairs {
 
@@ -17,36 +18,21 @@ struct TensorMaps<0> {};
 
 // The operands come first among the buffers, then the results. Sizes are here, and not in the
 // source, so that a new one compiles nothing. So are the formula's numbers.
-template <class Accumulator, int kMaps, int kBuffers, int kBatchRank, int kNumbers>
+template <class Accumulator, int kMaps, int kBuffers, int kBatchRank, int kNumbers,
+          int kTileMapBuffer>
 struct Arguments : TensorMaps<kMaps> {
   using Acc = Accumulator;
-  static constexpr int kRank = kBatchRank;
+  static constexpr int kRank = kBatchRank, kTileMap = kTileMapBuffer;  // The second may be -1.
 
   char* buffers[kBuffers];
-  int64_t rows, columns, row_blocks, splits, split_tiles, tile_stride, work_tiles, blocks;
+  int64_t rows, columns, row_blocks, goes_upward, splits, split_tiles, tile_stride, work_tiles,
+      blocks;
   int64_t k, list_entries, list_pitch;
   int64_t extents[kRank];
   // In elements: for each axis of the batch, for rows, and for columns or, in a result, splits. A
-  // buffer that has a tensor map counts its batch in matrices.
+  // buffer that has a tensor map has two indices in its batch's strides, as their halves.
   int64_t strides[kBuffers][kRank + 2];
   Acc numbers[kNumbers];
-};
-
-// The first column of each of a split's tiles. For the k best the stride scrambles them, or columns
-// that are sorted from worst to best would each beat all before them.
-template <int kTileColumns>
-struct Tiles {
-  int first, count, stride, left = count, place = 0;
-
-  JAX_OPS_DEVICE Tiles begin() const { return *this; }
-  JAX_OPS_DEVICE int end() const { return 0; }
-  JAX_OPS_DEVICE bool operator!=(int) const { return left > 0; }
-  JAX_OPS_DEVICE int operator*() const { return (first + place) * kTileColumns; }
-
-  JAX_OPS_DEVICE void operator++() {
-    --left, place += stride;
-    place -= place < count ? 0 : count;
-  }
 };
 
 // Some rows of one member of the batch, against one split of the columns. Neighbouring numbers
@@ -57,6 +43,8 @@ class WorkTile {
   using Acc = typename Arguments::Acc;
   const Arguments& arguments;
   int first_row, split;
+  static constexpr bool kHasTileMap = Arguments::kTileMap >= 0;
+  using Tiles = Conditional<kHasTileMap, MappedTiles<kTileColumns>, EveryTile<kTileColumns>>;
 
   // A block takes every so many, and so may stay on its multiprocessor.
   template <class Use>
@@ -70,10 +58,14 @@ class WorkTile {
   JAX_OPS_DEVICE int columns() const { return arguments.columns; }
   JAX_OPS_DEVICE Acc number(int index) const { return arguments.numbers[index]; }
 
-  JAX_OPS_DEVICE Tiles<kTileColumns> tiles() const {
+  JAX_OPS_DEVICE Tiles tiles() const {
     const int share = arguments.split_tiles, first = split * share;
     const int count = min(share, (columns() + kTileColumns - 1) / kTileColumns - first);
-    return {first, count, int(arguments.tile_stride) % count};
+    if constexpr (kHasTileMap) {
+      return {at<uint32_t>(Arguments::kTileMap, first_row / kBlockRows, 0), first, count};
+    } else {
+      return {first, count, int(arguments.tile_stride) % count};
+    }
   }
 
   JAX_OPS_DEVICE int64_t batch_offset(int buffer) const {
@@ -95,22 +87,22 @@ class WorkTile {
     return first_row + row < rows() ? at<T>(buffer, first_row + row, split) : nullptr;
   }
 
- private:
-  static constexpr int kRank = Arguments::kRank;
-
   JAX_OPS_DEVICE WorkTile(const Arguments& arguments, uint32_t number) : arguments(arguments) {
     const auto take = [&](uint32_t extent) {
       const uint32_t digit = number % extent;
       number /= extent;
       return digit;
     };
-    first_row = take(arguments.row_blocks) * kBlockRows;
+    const uint32_t block = take(arguments.row_blocks);
+    first_row = (arguments.goes_upward ? arguments.row_blocks - 1 - block : block) * kBlockRows;
     split = take(arguments.splits);
     unrolled<kRank - 1>(
         [&](int i) { member_[kRank - 1 - i] = take(arguments.extents[kRank - 1 - i]); });
     member_[0] = number;
   }
 
+ private:
+  static constexpr int kRank = Arguments::kRank;
   uint32_t member_[kRank];
 };
 

@@ -96,7 +96,8 @@ class Kernel : Sinks... {
   }
 
   JAX_OPS_DEVICE void reduce(Loop& loop) {
-    for (const int first : work_.tiles()) {
+    for (const auto place : work_.tiles()) {
+      const int first = place.first_column;
       Products products;
       if constexpr (Dots::kCount > 0)
         Dots::each([&](auto dot) { loop.multiply(dot, products[dot.kNumber]); });
@@ -107,7 +108,9 @@ class Kernel : Sinks... {
         const OwnTile tile(staged + part, first + part);
         Dots::each([&](auto dot) { settle(dot, tile, products[dot.kNumber]); });
         const auto end_tile = [&] { (Sinks::end_tile(loop, work_, tile), ...); };
-        if (Formula::kCopy != Copy::kNone && first + part + 4 * kColumns <= work_.columns()) {
+        const bool has_edge =
+            first + part + 4 * kColumns > work_.columns() || (Work::kHasTileMap && place.is_masked);
+        if (Formula::kCopy != Copy::kNone && !has_edge) {
           add<false>(tile, products);
           if (Formula::kCopy == Copy::kWithSinks) end_tile();
         } else {
@@ -137,7 +140,8 @@ class Kernel : Sinks... {
       const auto dot = [&](int number) { return products[number][r][c]; };
       const int j = kHasEdge ? column(tile, c) : tile.column(c);
       const auto weights = Formula::pair(work_, rows_[r], staged, dot, row(r), j);
-      const bool counts = weights.counts & (!kHasEdge || Loop::Layout::offset(c) < end);
+      const bool counts = kHasEdge ? weights.counts & (Loop::Layout::offset(c) < end)
+                                   : Work::kHasTileMap || weights.counts;
       (Sinks::add(r, c, weights.of, counts), ...);
     });
   }

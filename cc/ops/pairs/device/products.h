@@ -23,13 +23,14 @@ struct List {
   static constexpr int kCount = sizeof...(Types), kBoxes = (0 + ... + Types::kBoxes);
 };
 
-// Number kNumber of the body's dot products, of a row's vector and a column's.
-template <int kOwnNumber, class T, int kRowsBuffer, int kColumnsBuffer, int kLength>
+// Number kNumber of the body's dot products, of a row's vector and a column's. With kAdds it is a
+// further term of that product.
+template <int kOwnNumber, class T, int kRowsBuffer, int kColumnsBuffer, int kLength, bool kAdds>
 struct Dot {
   using Element = T;
   static constexpr int kNumber = kOwnNumber, kRows = kRowsBuffer, kColumns = kColumnsBuffer;
   static constexpr int kDepth = kLength, kBoxes = (kDepth + kBoxElements - 1) / kBoxElements;
-  static constexpr bool kIsDistance = false;
+  static constexpr bool kIsDistance = false, kContinues = kAdds;
 };
 
 // A dot product of centred points, from which the formula estimates their squared distance. Where

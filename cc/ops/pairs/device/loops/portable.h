@@ -39,7 +39,8 @@ class PortableLoop {
 
   template <class Dot>
   JAX_OPS_DEVICE void multiply(Dot, float (&sums)[kRows][kColumns]) {
-    unrolled<kRows>([&](int r) { unrolled<kColumns>([&](int c) { sums[r][c] = 0; }); });
+    if (!Dot::kContinues)
+      unrolled<kRows>([&](int r) { unrolled<kColumns>([&](int c) { sums[r][c] = 0; }); });
     JAX_OPS_ROLLED
     for (int k = 0; k < Dot::kDepth; k += kBoxElements) {
       const int stage = next_box();
@@ -105,8 +106,8 @@ class PortableLoop {
   }
 
   JAX_OPS_DEVICE void fetch() {
-    if (!ahead_.left) return;
-    const int first = *ahead_;
+    if (!(ahead_ != ahead_.end())) return;
+    const int first = (*ahead_).first_column;
     int box = box_;
     const auto of_rows = [](int stage, int half) { return rows(stage, half); };
     const auto of_columns = [](int stage, int half) { return columns(stage, half); };
@@ -131,7 +132,7 @@ class PortableLoop {
   }
 
   const Work& work_;
-  Tiles<kTileColumns> ahead_;  // With `box_` and `stage_`, what is fetched next, and where to.
+  typename Work::Tiles ahead_;  // With `box_` and `stage_`, what is fetched next, and where to.
   int box_ = 0, stage_ = 0;
 };
 

@@ -2,7 +2,8 @@
 // one's formula overlaps another's products. In one more warpgroup, the first warp feeds a ring of
 // boxes by TMA, and the other three take turns to work out a tile's columns.
 //
-// With kKeepsRows the rows' operands stay in shared memory; otherwise they go through the ring too.
+// The rows' operands stay in shared memory, for kRowCopies work tiles at once, so that the next
+// one's can be on their way. With none they go through the ring too.
 #pragma once
 
 #include "gpu/device/matrix.h"
@@ -11,7 +12,7 @@
 
 namespace jax_ops::pairs {
 
-template <class Formula, int kGroups, int kThreadColumns, int kRing, bool kKeepsRows>
+template <class Formula, int kGroups, int kThreadColumns, int kRing, int kRowCopies>
 class WarpgroupLoop {
  public:
   static constexpr int kRows = 2, kColumns = kThreadColumns, kTileColumns = 4 * kColumns;
@@ -28,37 +29,35 @@ class WarpgroupLoop {
     Shared& shared = *static_cast<Shared*>(__cvta_shared_to_generic(__shfl_sync(~0u, start, 0)));
     const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
     if (threadIdx.x == 0) {
-      shared.boxes.init(), shared.columns.init(), shared.rows.init();
+      shared.boxes.init(), shared.columns.init(), shared.rows.init(), shared.works.init();
       hopper::fence_for_copies();
     }
     __syncthreads();
     if (warp >= kConsumers / 32) {
       hopper::give_up_registers<kGroups == 2 ? 40 : 32>();
       if (warp > kConsumers / 32) {
-        stage_columns(arguments, shared, warp - kConsumers / 32 - 1);
+        if (kHasColumns) stage_columns(arguments, shared, warp - kConsumers / 32 - 1);
       } else if (threadIdx.x == kConsumers) {
         load_boxes(arguments, shared);
       }
     } else {
       hopper::take_registers<kGroups == 2 ? 232 : kGroups == 3 ? 160 : 112>();
       WarpgroupLoop loop(shared, warp / 4);
-      Turn<1> rows;
-      Work::each(arguments, [&](const Work& work) {
-        if (kRowBoxes) shared.rows.await(rows);
+      each_work<false>(arguments, shared, [&](const Work& work) {
+        if (kRowBoxes) shared.rows.await(loop.rows_);
         reduce(loop, work);
-        if (kRowBoxes) shared.rows.release(rows), ++rows;
+        if (kRowBoxes) shared.rows.release(loop.rows_), ++loop.rows_;
       });
     }
   }
 
   JAX_OPS_DEVICE const auto* stage(const Work&, int) const {
-    shared_.columns.await(tile_);
+    if (kHasColumns) shared_.columns.await(tile_);
     return shared_.staged[tile_.place];
   }
 
   JAX_OPS_DEVICE void release() {
-    __syncwarp();
-    shared_.columns.release(tile_), ++tile_;
+    if (kHasColumns) __syncwarp(), shared_.columns.release(tile_), ++tile_;
     row_box_ = 0;
   }
 
@@ -68,12 +67,14 @@ class WarpgroupLoop {
         kIsSame<typename Dot::Element, Float16> ? hopper::Form::kFloat16 : hopper::Form::kBFloat16;
     constexpr int kLastSteps = (Dot::kDepth - 1) % kBoxElements / 16 + 1;
     hopper::SumBits<kColumns> bits;
+    if (Dot::kContinues) to_bits(sums, bits);
     Turn<kRing> earlier;
     const auto start = [&](auto steps, int box) __attribute__((always_inline)) {
       shared_.boxes.await(box_);
-      const auto& rows = shared_.row_boxes[kKeepsRows ? row_box_++ : box_.place];
-      hopper::multiply<kForm, steps.kValue>(bits, rows[64 * group_],
-                                            shared_.column_boxes[box_.place], box > 0);
+      const auto& rows =
+          shared_.row_boxes[kKeepsRows ? rows_.place * kRowBoxes + row_box_++ : box_.place];
+      hopper::multiply<kForm, steps.kValue>(
+          bits, rows[64 * group_], shared_.column_boxes[box_.place], Dot::kContinues || box > 0);
       if (box > 0) hopper::wait_earlier_products(), shared_.boxes.release(earlier);
       earlier = box_, ++box_;
     };
@@ -91,10 +92,7 @@ class WarpgroupLoop {
                                float (&sums)[kRows][16], bool continues) {
     using T = typename Values::Element;
     hopper::SumBits<16> bits;
-    if (continues) {
-      unrolled<kRows>(
-          [&](int r) { unrolled<16>([&](int c) { bits[r][c] = __float_as_uint(sums[r][c]); }); });
-    }
+    if (continues) to_bits(sums, bits);
     const Turn<kRing> first = box_;
     if constexpr (Values::kPieces == 2) {
       shared_.boxes.await(box_);
@@ -113,6 +111,8 @@ class WarpgroupLoop {
 
  private:
   using Column = typename Formula::Column;
+  static constexpr bool kKeepsRows = kRowCopies > 0, kHasColumns = Formula::kHasColumns;
+  static constexpr int kRowPlaces = max(kRowCopies, 1);
   static constexpr int kRowBoxes = kKeepsRows ? Formula::Dots::kBoxes : 0, kStagingWarps = 3;
 
   // A place in a ring, and how many times round it has been.
@@ -125,13 +125,13 @@ class WarpgroupLoop {
     }
   };
 
-  // The barriers of a ring that one warp fills and all the consumers empty.
-  template <int kPlaces>
+  // The barriers of a ring that one warp fills and kReaders warps empty.
+  template <int kPlaces, int kReaders = kConsumers / 32>
   struct Ring {
     hopper::Barrier filled[kPlaces], emptied[kPlaces];
 
     JAX_OPS_DEVICE void init() {
-      unrolled<kPlaces>([&](int i) { filled[i].init(1), emptied[i].init(kConsumers / 32); });
+      unrolled<kPlaces>([&](int i) { filled[i].init(1), emptied[i].init(kReaders); });
     }
 
     JAX_OPS_DEVICE hopper::Barrier& acquire(Turn<kPlaces> turn) {
@@ -145,11 +145,13 @@ class WarpgroupLoop {
 
   struct Shared {
     alignas(1024) hopper::Box<kTileColumns> column_boxes[kRing];
-    hopper::Box<kBlockRows> row_boxes[kKeepsRows ? max(kRowBoxes, 1) : kRing];
+    hopper::Box<kBlockRows> row_boxes[kKeepsRows ? max(kRowCopies * kRowBoxes, 1) : kRing];
     alignas(16) Column staged[kStagingWarps][kTileColumns];
     Ring<kRing> boxes;
     Ring<kStagingWarps> columns;
-    Ring<1> rows;
+    Ring<kRowPlaces> rows;
+    Ring<2, kConsumers / 32 + kHasColumns * kStagingWarps> works;
+    uint32_t work_numbers[2];
   };
 
  public:
@@ -158,11 +160,46 @@ class WarpgroupLoop {
  private:
   JAX_OPS_DEVICE WarpgroupLoop(Shared& shared, int group) : shared_(shared), group_(group) {}
 
+  template <int kCount>
+  JAX_OPS_DEVICE static void to_bits(const float (&sums)[kRows][kCount],
+                                     hopper::SumBits<kCount>& bits) {
+    unrolled<kRows>(
+        [&](int r) { unrolled<kCount>([&](int c) { bits[r][c] = __float_as_uint(sums[r][c]); }); });
+  }
+
+  // Under a tile map work tiles are uneven, so a block takes the next when it is ready for it. The
+  // last buffer counts those that were taken, and the thread that loads boxes tells the other
+  // warps.
+  template <bool kLoadsBoxes, class Use>
+  JAX_OPS_DEVICE static void each_work(const Arguments& arguments, Shared& shared, Use use) {
+    if constexpr (!Work::kHasTileMap) {
+      Work::each(arguments, use);
+    } else {
+      Turn<2> turn;
+      for (uint32_t number = blockIdx.x; number < uint32_t(arguments.work_tiles); ++turn) {
+        use(Work(arguments, number));
+        if constexpr (kLoadsBoxes) {
+          char* const taken = arguments.buffers[sizeof(arguments.buffers) / sizeof(char*) - 1];
+          number = gridDim.x + atomicAdd(reinterpret_cast<uint32_t*>(taken), 1);
+          hopper::Barrier& filled = shared.works.acquire(turn);
+          shared.work_numbers[turn.place] = number;
+          filled.arrive_for_warp();
+        } else {
+          shared.works.await(turn);
+          number = __shfl_sync(~0u, shared.work_numbers[turn.place], 0);
+          __syncwarp();
+          shared.works.release(turn);
+        }
+      }
+    }
+  }
+
   JAX_OPS_DEVICE static void stage_columns(const Arguments& arguments, Shared& shared,
                                            uint32_t warp) {
     Turn<kStagingWarps> turn;
-    Work::each(arguments, [&](const Work& work) {
-      for (const int first : work.tiles()) {
+    each_work<false>(arguments, shared, [&](const Work& work) {
+      for (const auto place : work.tiles()) {
+        const int first = place.first_column;
         if (turn.place == warp) {
           hopper::Barrier& filled = shared.columns.acquire(turn);
 #pragma unroll(sizeof(Column) <= 8 ? 2 : 1)
@@ -180,11 +217,12 @@ class WarpgroupLoop {
 
   JAX_OPS_DEVICE static void load_boxes(const Arguments& arguments, Shared& shared) {
     Turn<kRing> turn;
-    Turn<1> rows;
-    Work::each(arguments, [&](const Work& work) {
+    Turn<kRowPlaces> rows;
+    each_work<true>(arguments, shared, [&](const Work& work) {
       const auto load = [&](void* to, hopper::Barrier& filled, int buffer, int row, int box) {
         const auto& map = reinterpret_cast<const hopper::TensorMap&>(arguments.maps[buffer]);
-        map.load(to, filled, {int(work.batch_offset(buffer)), row, box * kBoxElements});
+        const int64_t matrix = work.batch_offset(buffer);
+        map.load(to, filled, {int(matrix >> 32), row, box * kBoxElements}, int(matrix));
       };
       const auto load_ring = [&](int boxes, int first, int columns, int streamed_rows) {
         JAX_OPS_ROLLED
@@ -199,15 +237,16 @@ class WarpgroupLoop {
       };
       if (kRowBoxes) {
         hopper::Barrier& filled = shared.rows.acquire(rows);
-        filled.arrive_and_expect(sizeof(shared.row_boxes));
-        int place = 0;
+        filled.arrive_and_expect(kRowBoxes * sizeof(shared.row_boxes[0]));
+        int place = rows.place * kRowBoxes;
         Formula::Dots::each([&](auto dot) {
           for (int box = 0; box < dot.kBoxes; ++box)
             load(shared.row_boxes[place++], filled, dot.kRows, work.first_row, box);
         });
         ++rows;
       }
-      for (const int first : work.tiles()) {
+      for (const auto place : work.tiles()) {
+        const int first = place.first_column;
         Formula::Dots::each([&](auto dot) {
           load_ring(dot.kBoxes, first, dot.kColumns, kKeepsRows ? -1 : dot.kRows);
         });
@@ -220,6 +259,7 @@ class WarpgroupLoop {
   Shared& shared_;
   const int group_;
   Turn<kRing> box_;
+  Turn<kRowPlaces> rows_;
   Turn<kStagingWarps> tile_;
   int row_box_ = 0;
 };

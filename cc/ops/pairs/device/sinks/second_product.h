@@ -45,21 +45,40 @@ class SecondProduct {
         [&](int part) { unrolled<16>([&](int c) { sums_[part][r][c] *= factor; }); });
   }
 
-  JAX_OPS_DEVICE void store(const typename Loop::Work& work, int buffer) const {
+  // A result that is whole, having one split, is multiplied by `factor(r)` and rounded to
+  // `Rounded`.
+  template <class Rounded, class Factor>
+  JAX_OPS_DEVICE void store(const typename Loop::Work& work, int buffer, Factor factor) const {
+    if (kIsSame<Rounded, float> || work.arguments.splits > 1)
+      return store_as<float>(work, buffer, [](int) { return 1.f; });
+    store_as<Rounded>(work, buffer, factor);
+  }
+
+ private:
+  template <class T, class Factor>
+  JAX_OPS_DEVICE void store_as(const typename Loop::Work& work, int buffer, Factor factor) const {
+    constexpr int kAtOnce = Values::kWidth % 2 ? 1 : 2;
     unrolled<kRows>([&](int r) {
-      float* const to = work.result(buffer, Layout::template row<kRows>(r));
+      T* const to = work.template result<T>(buffer, Layout::template row<kRows>(r));
       if (!to) return;
-      unrolled<Values::kParts>([&](int part) {
-        unrolled<16>([&](int c) {
-          const int place = part * kBoxElements + Layout::first_column() + Layout::offset(c);
-          if (Values::kWidth % kBoxElements == 0 || place < Values::kWidth)
-            to[place] = sums_[part][r][c];
-        });
+      const float own = factor(r);
+      unrolled<Values::kParts * 16 / kAtOnce>([&](int step) {
+        const int part = step * kAtOnce / 16, c = step * kAtOnce % 16;
+        const int least = part * kBoxElements + Layout::offset(c),
+                  place = least + Layout::first_column();
+        if (least >= Values::kWidth || (least + 16 > Values::kWidth && place >= Values::kWidth))
+          return;
+        const float* sums = &sums_[part][r][c];
+        if constexpr (kAtOnce == 1) {
+          to[place] = narrow<T>(sums[0] * own);
+        } else {
+          Pack<T, float, 2>::round({sums[0] * own, sums[1] * own})
+              .store(reinterpret_cast<char*>(to + place));
+        }
       });
     });
   }
 
- private:
   // The bits of the power of two below the row's largest weight, within what can be inverted.
   JAX_OPS_DEVICE static uint32_t exponent_of(const float (&weights)[kColumns]) {
     struct Magnitude {
@@ -86,7 +105,8 @@ class SecondProduct {
   float sums_[Values::kParts][kRows][16] = {};
 };
 
-template <class Loop, int kBuffer, int kWeight, class Values>
+// The formula's number kFactor multiplies a result that is rounded.
+template <class Loop, int kBuffer, int kWeight, class Values, class Rounded, int kFactor>
 class WeightedSumSink {
   using Work = typename Loop::Work;
 
@@ -102,7 +122,9 @@ class WeightedSumSink {
     product_.add(loop, weights_);
   }
 
-  JAX_OPS_DEVICE void finish(const Work& work) const { product_.store(work, kBuffer); }
+  JAX_OPS_DEVICE void finish(const Work& work) const {
+    product_.template store<Rounded>(work, kBuffer, [&](int) { return work.number(kFactor); });
+  }
 
  private:
   float weights_[Loop::kRows][Loop::kColumns];

@@ -32,7 +32,7 @@ class ShortMean {
     }
   }
 
-  JAX_OPS_DEVICE void store(const typename Loop::Work& work, int buffer) const {
+  JAX_OPS_DEVICE void store(const typename Loop::Work& work, int buffer, const Acc*) const {
     if constexpr (kCount > 0) {
       unrolled<Loop::kRows>([&](int r) { store_sums<Loop>(work, buffer, r, sums_[r]); });
     }
@@ -43,7 +43,7 @@ class ShortMean {
 };
 
 // Values for the matrix units. If they were scaled, then a `Column`'s factor kUnit undoes that.
-template <class Loop, class Values, int kUnit>
+template <class Loop, class Values, int kUnit, class Rounded>
 struct LongMean : SecondProduct<Loop, Values> {
   // The product mixes the columns of all the threads that share a row.
   static constexpr bool kSharesMaximum = true;
@@ -55,6 +55,12 @@ struct LongMean : SecondProduct<Loop, Values> {
       tile.each_pair(
           [&](int r, int c, const auto& column) { weights[r][c] *= column.factors[kUnit]; });
     SecondProduct<Loop, Values>::add(loop, weights);
+  }
+
+  JAX_OPS_DEVICE void store(const typename Loop::Work& work, int buffer,
+                            const float* totals) const {
+    SecondProduct<Loop, Values>::template store<Rounded>(
+        work, buffer, [&](int r) { return totals[r] == 0 ? 1 : 1 / totals[r]; });
   }
 };
 
@@ -92,13 +98,15 @@ class SoftmaxSink {
   }
 
   JAX_OPS_DEVICE void finish(const Work& work) {
+    Acc totals[kRows];
     unrolled<kRows>([&](int r) {
-      raise(r, merge_row<Layout>(Maximum{rows_[r].level}).value);
-      Acc* const maximum = work.result(kBuffer, Layout::template row<kRows>(r));
-      if (maximum && Layout::first_column() == 0) *maximum = rows_[r].level;
-      store_sums<Loop>(work, kBuffer + 1, r, Sums<Acc, 1>{{rows_[r].sum}});
+      if (!Mean::kSharesMaximum) raise(r, merge_row<Layout>(Maximum{rows_[r].level}).value);
+      totals[r] = merge_row<Layout>(Sums<Acc, 1>{{rows_[r].sum}}).of[0];
+      const int row = Layout::template row<kRows>(r);
+      if (!work.result(kBuffer, row) || Layout::first_column() != 0) return;
+      *work.result(kBuffer, row) = rows_[r].level, *work.result(kBuffer + 1, row) = totals[r];
     });
-    mean_.store(work, kBuffer + 2);
+    mean_.store(work, kBuffer + 2, totals);
   }
 
  private:
