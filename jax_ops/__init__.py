@@ -1,6 +1,7 @@
 """Fused kernels for JAX that behave like built-in operations."""
 
 from jax_ops import reference
+from jax_ops._src.attention.api import dot_product_attention
 from jax_ops._src.blocks.api import BlockPtr, block_ptr
 from jax_ops._src.core.native import extension as _extension
 from jax_ops._src.elementwise.api import elementwise, permute
@@ -25,6 +26,7 @@ __all__ = [
     "add_layer_norm",
     "add_rms_norm",
     "block_ptr",
+    "dot_product_attention",
     "elementwise",
     "layer_norm",
     "linear_cross_entropy",

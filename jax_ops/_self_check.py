@@ -36,6 +36,7 @@ _EXAMPLES: dict[str, tuple[Shapes, dict[str, Any]]] = {
         [(2100, 3), (2050, 3)],
         {"spec": lambda x, y: jnp.cos(x @ y), "precision": "highest"},
     ),
+    "dot_product_attention": ([(1500, 4, 24)] * 3, {"is_causal": True, "precision": "highest"}),
     "linear_cross_entropy": (
         _FACTORS,
         {"labels": np.arange(33), "reduction": "mean", "precision": "highest"},

@@ -1,5 +1,6 @@
 """Every operation's definition in plain JAX, with the same signature and checks."""
 
+from jax_ops._src.attention import api as _attention
 from jax_ops._src.blocks import api as _blocks
 from jax_ops._src.core.twin import plain_twin as _twin
 from jax_ops._src.elementwise import api as _elementwise
@@ -13,6 +14,7 @@ from jax_ops._src.search import api as _search
 add_layer_norm = _twin(_norm.add_layer_norm)
 add_rms_norm = _twin(_norm.add_rms_norm)
 block_ptr = _twin(_blocks.block_ptr)
+dot_product_attention = _twin(_attention.dot_product_attention)
 elementwise = _twin(_elementwise.elementwise)
 layer_norm = _twin(_norm.layer_norm)
 linear_cross_entropy = _twin(_loss.linear_cross_entropy)

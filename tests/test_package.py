@@ -56,7 +56,7 @@ def test_docstring_examples(name):
     assert results.attempted > 0 or name == "reference"
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/pairwise.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/pairwise.md", "docs/attention.md"])
 def test_the_example_runs(page):
     (example,) = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     result = python(example)
@@ -80,7 +80,7 @@ def test_the_example_runs(page):
     ],
 )
 def test_which_builds_serve_which_chips(monkeypatch, built, chip, driver, problem):
-    monkeypatch.setattr(native, "_architectures", lambda _: [chip])
+    monkeypatch.setattr(native, "architectures", lambda _: [chip])
     monkeypatch.setattr(native.extension, "gpu_platform", "a GPU")
     monkeypatch.setattr(native.extension, "gpu_architectures", [built])
     monkeypatch.setattr(native.extension, "gpu_driver_version", lambda: driver, raising=False)

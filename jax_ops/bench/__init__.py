@@ -2,7 +2,18 @@
 
 from collections.abc import Callable, Iterable
 
-from jax_ops.bench import blocks, elementwise, loss, matmul, model, norm, pairwise, reduce, search
+from jax_ops.bench import (
+    attention,
+    blocks,
+    elementwise,
+    loss,
+    matmul,
+    model,
+    norm,
+    pairwise,
+    reduce,
+    search,
+)
 from jax_ops.bench.case import Case, Scale
 
 FAMILIES: dict[str, Callable[[Scale], Iterable[Case]]] = {
@@ -11,6 +22,7 @@ FAMILIES: dict[str, Callable[[Scale], Iterable[Case]]] = {
     "matmul": matmul.cases,
     "loss": loss.cases,
     "pairwise": pairwise.cases,
+    "attention": attention.cases,
     "search": search.cases,
     "elementwise": elementwise.cases,
     "blocks": blocks.cases,

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jax_ops
-from tests.support import F64, normal
+from tests.support import F64, HAS_GPU_KERNELS, normal
 
 
 def _with_float_indices(results):
@@ -146,6 +146,10 @@ def _through_windows(f, x, shift):
     return one_row(x + _in_every_row(shift, x))
 
 
+_HALVES = 5 * HAS_GPU_KERNELS
+"""A GPU multiplies float32 vectors as float16 copies, and a search has its lists."""
+
+
 def _pairs(name, call, others, **more):
     """Earlier axes of the rows are batches."""
 
@@ -163,7 +167,9 @@ def _pairs(name, call, others, **more):
     def shapes(rows, size):
         return [(*rows, size), *others(size)]
 
-    return Entry(f"pairwise-{name}", on_any_rows, shapes, (0,), ("pairs",), (), **more)
+    return Entry(
+        f"pairwise-{name}", on_any_rows, shapes, (0,), ("pairs",), (), temporaries=_HALVES, **more
+    )
 
 
 def _smoothed(f, x, y, values, width):
@@ -189,6 +195,17 @@ def _attended(f, x, y, values):
 
 def _searched(f, x, y):
     return f(jnp.dot, x, y, precision="highest").top_k(2)
+
+
+def _attention(f, query, key, value):
+    """Each row is a query of two heads, so that a shard of the rows is a call of its own."""
+    shape, heads = getattr(query, "shape", ()), (2, getattr(key, "shape", (0,))[-1])
+    if shape[-2:] != heads:
+        return f(np.ones(()), key, value)
+    options = {"softcap": 3.0, "mask_fn": lambda head, _, j: j != head, "precision": "highest"}
+    if len(shape) == 2:
+        return tuple(x[0] for x in f(query[None], key, value, return_residual=True, **options))
+    return f(query, key, value, return_residual=True, **options)
 
 
 ENTRIES = [
@@ -251,6 +268,15 @@ ENTRIES = [
     _pairs("product", _smoothed, lambda size: [(10, size), (10, 2), ()]),
     _pairs("softmax", _attended, lambda size: [(10, size), (10, 20)]),
     _pairs("top_k", _searched, lambda size: [(10, size)]),
+    Entry(
+        "dot_product_attention",
+        _attention,
+        lambda rows, size: [(*rows, 2, size), (10, 1, size), (10, 1, 20)],
+        (0,),
+        ("pairs",),
+        (),
+        temporaries=1 + _HALVES,  # Few queries are gathered from all their heads into one tile.
+    ),
     _along_rows("reduce", lambda f, x, m: f(x, ("var", "logsumexp"), -1, where=m), ()),
     _along_rows("softmax", lambda f, x, m: f(x, where=m), ("softmax_backward",)),
     _along_rows("log_softmax", lambda f, x, _: f(x), ("softmax_backward",)),

@@ -144,7 +144,9 @@ def test_the_gradient_of_a_reduced_parameter_stays_unreduced(op, rows):
         assert [jax.typeof(g).sharding.spec.unreduced for g in found] == [s.reduced for s in specs]
         summed = jax.jit(lambda found: jax.reshard(found, P()))(found)
     # These entries replicate their second array themselves, or hide the rows under `vmap`.
-    gathers = op.name.startswith(("reduce", "softmax", "log_softmax", "block_ptr", "pairwise"))
+    gathers = op.name.startswith(
+        ("reduce", "softmax", "log_softmax", "block_ptr", "pairwise", "dot")
+    )
     assert gathers or not collectives(compiled)
     assert_same(summed, jax.jit(lambda *a: pullback(op.reference, *a))(*arrays))
 

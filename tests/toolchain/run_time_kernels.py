@@ -41,6 +41,11 @@ def attention(x, y):
     return scores.softmax() @ y
 
 
+def heads(x, y):
+    query, key = x.reshape(2, -1, 4, x.shape[1]), y.reshape(2, -1, 4, y.shape[1])
+    return jax_ops.dot_product_attention(query, key, key[::-1], is_causal=True)
+
+
 def search(x, y):
     matrix = jax_ops.pairwise(near, x, y)
     return matrix.top_k(10)[0], matrix.reduce("max", 1)
@@ -58,6 +63,7 @@ def forces(x, y):
 
 
 PROGRAMS = [
+    (heads, 64, "bfloat16"),
     *((gaussian, 3, "float32"), (gaussian, 16, "float32"), (gaussian, 2, "float64")),
     *((softmin, 3, "float32"), (softmin, 64, "float32"), (forces, 3, "float32")),
     *((attention, 128, "bfloat16"), (attention, 64, "float32"), (attention, 40, "float16")),
@@ -101,7 +107,7 @@ def check(chip, function, width, dtype):
         mock.patch.object(compiler, "target", lambda _: target),
         mock.patch.object(gpu._Launch, "_compiled", recorded),
     ):
-        jax.jit(with_gradients).lower(*[jax.ShapeDtypeStruct((4096, width), dtype)] * 2)
+        jax.jit(with_gradients).lower(*[jax.ShapeDtypeStruct((16384, width), dtype)] * 2)
     passed = bool(kernels) and not any(spilled for _, spilled in kernels)
     print(
         "ok    " if passed else "FAILED", chip, function.__name__, width, dtype, kernels, flush=True
