@@ -1,4 +1,5 @@
-"""Compiles formulas and their derivatives with a real run-time compiler, and fails if one spills.
+"""Compiles formulas and their derivatives with a real run-time compiler, and fails if one spills,
+or reads a product too early.
 
 usage: python -m tests.toolchain.run_time_kernels CHIP...
 It needs no GPU, and any build of jax_ops will do.
@@ -16,7 +17,8 @@ from jax_ops._src import compiler
 from jax_ops._src.compiler.hiprtc import Hiprtc
 from jax_ops._src.compiler.nvrtc import Nvrtc
 from jax_ops._src.core import native
-from jax_ops._src.pairs import gpu
+from jax_ops._src.pairs import gpu, launch
+from tests.toolchain import early_reads
 
 
 def near(x, y):
@@ -46,6 +48,20 @@ def heads(x, y):
     return jax_ops.dot_product_attention(query, key, key[::-1], is_causal=True)
 
 
+def tangent(x, y):
+    """Its kernel has two products of one shape, which the compiler puts in the same registers."""
+
+    def softmin(x):
+        def score(x, y):
+            return jax.nn.softplus(x @ y) / 3
+
+        kept = jnp.arange(len(y)) != 3
+        scores = jax_ops.pairwise(score, x[:64], y, where=kept, precision="highest")
+        return scores.reduce("logsumexp", 1)
+
+    return jax.jvp(softmin, (x,), (y,))[1]
+
+
 def search(x, y):
     matrix = jax_ops.pairwise(near, x, y)
     return matrix.top_k(10)[0], matrix.reduce("max", 1)
@@ -63,6 +79,7 @@ def forces(x, y):
 
 
 PROGRAMS = [
+    (tangent, 37, "float32"),
     (heads, 64, "bfloat16"),
     *((gaussian, 3, "float32"), (gaussian, 16, "float32"), (gaussian, 2, "float64")),
     *((softmin, 3, "float32"), (softmin, 64, "float32"), (forces, 3, "float32")),
@@ -89,13 +106,14 @@ class Timed:
 
 
 def check(chip, function, width, dtype):
-    """Each kernel's seconds, with every loop that was tried, and what the last of those spills."""
+    """Each kernel's seconds, with every loop that was tried, its spills and its early reads."""
     target, kernels, choose = Timed(chip), [], gpu._Launch._compiled
 
-    def recorded(launch):
+    def recorded(self):
         target.seconds = 0
-        chosen = choose(launch)
-        kernels.append((round(target.seconds, 1), target.spills[-1]))
+        chosen = choose(self)
+        too_early = early_reads.in_binary(chosen[1]) if target.chip.has_warpgroups else []
+        kernels.append((round(target.seconds, 1), target.spills[-1], len(too_early)))
         return chosen
 
     def with_gradients(x, y):
@@ -103,12 +121,13 @@ def check(chip, function, width, dtype):
         return value, pull(value)
 
     with (
+        mock.patch.object(launch, "avoids_small_kernels", False),
         mock.patch.object(native, "runs_gpu_kernels", lambda _: True),
         mock.patch.object(compiler, "target", lambda _: target),
         mock.patch.object(gpu._Launch, "_compiled", recorded),
     ):
         jax.jit(with_gradients).lower(*[jax.ShapeDtypeStruct((16384, width), dtype)] * 2)
-    passed = bool(kernels) and not any(spilled for _, spilled in kernels)
+    passed = bool(kernels) and not any(spilled or early for _, spilled, early in kernels)
     print(
         "ok    " if passed else "FAILED", chip, function.__name__, width, dtype, kernels, flush=True
     )

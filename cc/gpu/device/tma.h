@@ -23,9 +23,12 @@ class Barrier {
                  : "memory");
   }
 
-  JAX_OPS_DEVICE void arrive_for_warp() {
-    if (threadIdx.x % 32 != 0) return;
+  JAX_OPS_DEVICE void arrive() {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+
+  JAX_OPS_DEVICE void arrive_for_warp() {
+    if (threadIdx.x % 32 == 0) arrive();
   }
 
   JAX_OPS_DEVICE void arrive_and_expect(int bytes) {

@@ -129,21 +129,17 @@ JAX_OPS_DEVICE void wait_earlier_products() {
   asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory");
 }
 
-// Naming the sums keeps their uses after the wait.
+// Naming the sums keeps their uses after the wait. The wait itself must not name them: the compiler
+// may copy a statement's operands just before it, and would then read sums that are not ready.
 template <int kColumns>
 JAX_OPS_DEVICE void wait_products(SumBits<kColumns>& sums) {
+  asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
   if constexpr (kColumns == 16) {
-    asm volatile("wgmma.wait_group.sync.aligned 0;"
-                 : JAX_OPS_QUADS(0), JAX_OPS_QUADS(8)
-                 :
-                 : "memory");
+    asm volatile("" : JAX_OPS_QUADS(0), JAX_OPS_QUADS(8) : : "memory");
   } else if constexpr (kColumns == 32) {
-    asm volatile("wgmma.wait_group.sync.aligned 0;" : JAX_OPS_SUMS(0) : : "memory");
+    asm volatile("" : JAX_OPS_SUMS(0) : : "memory");
   } else {
-    asm volatile("wgmma.wait_group.sync.aligned 0;"
-                 : JAX_OPS_SUMS(0), JAX_OPS_SUMS(32)
-                 :
-                 : "memory");
+    asm volatile("" : JAX_OPS_SUMS(0), JAX_OPS_SUMS(32) : : "memory");
   }
 }
 

@@ -89,6 +89,6 @@ def _dense_strides(shape: Shape) -> list[int]:
 
 
 def _in_order(array: jax.Array, order: list[int]) -> jax.Array:
-    """Without its axes of size 1, which would keep XLA from cancelling this move with the user's."""
+    """Without axes of size 1, which would keep XLA from cancelling this move with the user's."""
     kept = [axis for axis in order if array.shape[axis] > 1]
     return array.squeeze().transpose(np.argsort(np.argsort(kept)))

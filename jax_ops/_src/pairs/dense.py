@@ -170,7 +170,9 @@ class Dense:
 
     def _softmax(self, sink: Softmax) -> Arrays:
         scores, limits = self._weight(sink.term, -jnp.inf), jnp.finfo(sink.dtype)
-        maximum = jnp.nanmax(scores, -1, keepdims=True, initial=limits.min, where=None)
+        # Not `nanmax`, on which XLA can abort when `compute_on` sends it from a GPU to the host.
+        numbers = jnp.where(jnp.isnan(scores), -jnp.inf, scores)
+        maximum = numbers.max(-1, keepdims=True, initial=limits.min)
         maximum = jnp.fmin(maximum, limits.max)
         weights = jnp.exp(scores - maximum)
         found = {sink.maximum: maximum, sink.total: row_sum(weights)[..., None]}

@@ -37,6 +37,8 @@ _MOST_KEPT = 100
 """Registers for each row, of the sinks that share a launch."""
 _LONGEST_DOUBLES = 64
 """The matrix units take no float64, so a row's vectors must fit in registers."""
+_MOST_SPILLED_BYTES = 1024
+"""More would be slow, and the driver sets that much aside for every thread that the chip holds."""
 _LARGEST_K = 256
 _ARGUMENT_BYTES = 4096
 
@@ -227,6 +229,8 @@ class _Launch:
             binary = self._target.compiled(source, job.program.body.line)
             if not binary.spilled_bytes:
                 break
+        if binary.spilled_bytes > _MOST_SPILLED_BYTES:
+            raise Unsupported("it needs far more registers than there are")
         return loop, binary.code
 
     def _sink(self, sink: Sink) -> Type:

@@ -57,7 +57,7 @@ class WarpgroupLoop {
   }
 
   JAX_OPS_DEVICE void release() {
-    if (kHasColumns) __syncwarp(), shared_.columns.release(tile_), ++tile_;
+    if (kHasColumns) shared_.columns.release(tile_), ++tile_;
     row_box_ = 0;
   }
 
@@ -125,13 +125,13 @@ class WarpgroupLoop {
     }
   };
 
-  // The barriers of a ring that one warp fills and kReaders warps empty.
-  template <int kPlaces, int kReaders = kConsumers / 32>
+  // The barriers of a ring that kWriters threads fill and kReaders empty.
+  template <int kPlaces, int kWriters, int kReaders>
   struct Ring {
     hopper::Barrier filled[kPlaces], emptied[kPlaces];
 
     JAX_OPS_DEVICE void init() {
-      unrolled<kPlaces>([&](int i) { filled[i].init(1), emptied[i].init(kReaders); });
+      unrolled<kPlaces>([&](int i) { filled[i].init(kWriters), emptied[i].init(kReaders); });
     }
 
     JAX_OPS_DEVICE hopper::Barrier& acquire(Turn<kPlaces> turn) {
@@ -140,17 +140,23 @@ class WarpgroupLoop {
     }
 
     JAX_OPS_DEVICE void await(Turn<kPlaces> turn) { filled[turn.place].wait(turn.round); }
-    JAX_OPS_DEVICE void release(Turn<kPlaces> turn) { emptied[turn.place].arrive_for_warp(); }
+    JAX_OPS_DEVICE void release(Turn<kPlaces> turn) { emptied[turn.place].arrive(); }
+  };
+
+  // Only wgmma reads boxes, and a warp waits for that as one. So one of its threads releases them.
+  template <int kPlaces>
+  struct BoxRing : Ring<kPlaces, 1, kConsumers / 32> {
+    JAX_OPS_DEVICE void release(Turn<kPlaces> turn) { this->emptied[turn.place].arrive_for_warp(); }
   };
 
   struct Shared {
     alignas(1024) hopper::Box<kTileColumns> column_boxes[kRing];
     hopper::Box<kBlockRows> row_boxes[kKeepsRows ? max(kRowCopies * kRowBoxes, 1) : kRing];
     alignas(16) Column staged[kStagingWarps][kTileColumns];
-    Ring<kRing> boxes;
-    Ring<kStagingWarps> columns;
-    Ring<kRowPlaces> rows;
-    Ring<2, kConsumers / 32 + kHasColumns * kStagingWarps> works;
+    BoxRing<kRing> boxes;
+    Ring<kStagingWarps, 32, kConsumers> columns;
+    BoxRing<kRowPlaces> rows;
+    Ring<2, 1, kConsumers + kHasColumns * 32 * kStagingWarps> works;
     uint32_t work_numbers[2];
   };
 
@@ -183,11 +189,10 @@ class WarpgroupLoop {
           number = gridDim.x + atomicAdd(reinterpret_cast<uint32_t*>(taken), 1);
           hopper::Barrier& filled = shared.works.acquire(turn);
           shared.work_numbers[turn.place] = number;
-          filled.arrive_for_warp();
+          filled.arrive();
         } else {
           shared.works.await(turn);
           number = __shfl_sync(~0u, shared.work_numbers[turn.place], 0);
-          __syncwarp();
           shared.works.release(turn);
         }
       }
@@ -207,8 +212,7 @@ class WarpgroupLoop {
             const int own = step + threadIdx.x % 32;
             shared.staged[warp][own] = Formula::column(work, min(first + own, work.columns() - 1));
           }
-          __syncwarp();
-          filled.arrive_for_warp();
+          filled.arrive();
         }
         ++turn;
       }
