@@ -9,12 +9,11 @@ import jax.numpy as jnp
 
 from jax_ops._src.core import checks
 from jax_ops._src.core.signature import Arrays, Shaped
+from jax_ops._src.pairs.builder import Builder, Emit, summed_terms
 from jax_ops._src.pairs.program import (
-    Builder,
     Cross,
     Difference,
     Dot,
-    Emit,
     Input,
     Program,
     Read,
@@ -22,7 +21,6 @@ from jax_ops._src.pairs.program import (
     Sink,
     Sum,
     Term,
-    summed_terms,
 )
 
 

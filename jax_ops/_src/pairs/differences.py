@@ -15,13 +15,12 @@ import jax.numpy as jnp
 
 from jax_ops._src.core import checks, layout
 from jax_ops._src.core.signature import Arrays
+from jax_ops._src.pairs.builder import Builder, Emit
 from jax_ops._src.pairs.program import (
-    Builder,
     Cross,
     Difference,
     Distance,
     Dot,
-    Emit,
     Input,
     Program,
     Read,

@@ -8,7 +8,8 @@ import numpy as np
 from jax_ops._src.core.checks import DType
 from jax_ops._src.core.signature import Arrays, Shape, Shaped
 from jax_ops._src.pairs import partials
-from jax_ops._src.pairs.program import Operands, Program, Side
+from jax_ops._src.pairs.builder import Operands
+from jax_ops._src.pairs.program import Program, Side
 
 _PARTIALS_BYTES = 64 << 20
 

@@ -11,15 +11,14 @@ from jax.interpreters import ad, batching, mlir
 
 from jax_ops._src.core import sharding
 from jax_ops._src.core.signature import Arrays
+from jax_ops._src.pairs.builder import Builder, Emit, summed_terms
 from jax_ops._src.pairs.differences import centre_of
 from jax_ops._src.pairs.program import (
     Best,
-    Builder,
     Cross,
     Difference,
     Distance,
     Dot,
-    Emit,
     Input,
     Product,
     Program,
@@ -30,7 +29,6 @@ from jax_ops._src.pairs.program import (
     Sum,
     Term,
     input_type,
-    summed_terms,
 )
 
 Run = Callable[[Program, Arrays], Arrays]

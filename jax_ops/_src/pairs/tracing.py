@@ -19,11 +19,11 @@ from jax.extend.core import mapped_aval
 from jax_ops._src.core import checks, sharding
 from jax_ops._src.core.signature import Arrays, Shape
 from jax_ops._src.pairs import graph, patterns
+from jax_ops._src.pairs.builder import Builder
 from jax_ops._src.pairs.graph import COLUMN, PAIR, ROW, Equation, Value
 from jax_ops._src.pairs.program import (
     COLUMNS,
     ROWS,
-    Builder,
     Distance,
     Dot,
     Input,
