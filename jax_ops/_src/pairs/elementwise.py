@@ -25,7 +25,7 @@ _SYNONYMS = {"add_any": "add", **{name: f"bitwise_{name}" for name in ("and", "o
 _DERIVED = {
     *("gt", "ge", "neg", "not", "abs", "sign", "square", "integer_pow", "clamp", "is_finite"),
     *("select_n", "round", "convert_element_type", "reduce_precision", "stop_gradient"),
-    *("one_minus_square", "log2", "bitcast_convert_type"),
+    *("one_minus_square", "log2", "bitcast_convert_type", "polynomial", "fmuladd"),
 }
 NAMES = {name.split("::")[1] for name in OPCODES if "::" in name} | _SYNONYMS.keys() | _DERIVED
 """Of the primitives that a kernel can work out."""
@@ -132,6 +132,10 @@ class Elementwise:
             return apply("exp2", apply("mul", x[0], 1 / math.log(2)))
         if name == "exp2" and not self._prefers_exp2:
             return apply("exp", apply("mul", x[0], math.log(2)))
+        if name == "fmuladd":
+            return apply("add", apply("mul", x[0], x[1]), x[2])
+        if name == "polynomial":  # Its coefficients start with the constant.
+            return functools.reduce(lambda s, c: apply("add", apply("mul", s, x[0]), c), x[:0:-1])
         if name == "log2":
             return apply("mul", apply("log", x[0]), 1 / math.log(2))
         if name == "pow":
