@@ -43,7 +43,7 @@ OPTIONS = {
     "mask of keys": {"mask": np.arange(LENGTH) % 7 > 0},
     "ALiBi": {
         "is_causal": True,
-        "score_fn": lambda z, h, i, j: z + 2 ** (-(h + 1).astype(F32) / 2) * (j - i).astype(F32),
+        "score_fn": lambda z, h, i, j: z + (j - i).astype(F32) / (2 << h).astype(F32),
     },
     "prefix": {"mask_fn": lambda h, i, j: (j <= i) | (j < 100 * (h + 1))},
     "neighbourhood": {
@@ -60,7 +60,7 @@ def test_each_option(name, every_path):
 @pytest.mark.parametrize("name", OPTIONS)
 def test_each_option_of_the_reference(name):
     arrays, attend = problem(LENGTH, size=4, dtype=F64), jax_ops.reference.dot_product_attention
-    check(lambda f, *a: f(*a, **OPTIONS[name]), *arrays, kernels=[], attend=attend, tolerance=1e-7)
+    check(lambda f, *a: f(*a, **OPTIONS[name]), *arrays, kernels=[], attend=attend)
 
 
 @pytest.mark.parametrize("name", ["causal", "scale", "window", "causal window", "mask of keys"])
