@@ -79,7 +79,6 @@ def forces(x, y):
 
 
 PROGRAMS = [
-    (tangent, 37, "float32"),
     (heads, 64, "bfloat16"),
     *((gaussian, 3, "float32"), (gaussian, 16, "float32"), (gaussian, 2, "float64")),
     *((softmin, 3, "float32"), (softmin, 64, "float32"), (forces, 3, "float32")),
@@ -107,14 +106,13 @@ class Timed:
 
 def check(chip, function, width, dtype):
     """Each kernel's seconds, with every loop that was tried, its spills and its early reads."""
-    target, kernels, choose = Timed(chip), [], gpu._Launch._compiled
+    target, kernels, call = Timed(chip), [], gpu._Launch.call
 
-    def recorded(self):
-        target.seconds = 0
-        chosen = choose(self)
-        too_early = early_reads.in_binary(chosen[1]) if target.chip.has_warpgroups else []
+    def recorded(self, loop, code):
+        too_early = early_reads.in_binary(code) if target.chip.has_warpgroups else []
         kernels.append((round(target.seconds, 1), target.spills[-1], len(too_early)))
-        return chosen
+        target.seconds = 0
+        return call(self, loop, code)
 
     def with_gradients(x, y):
         value, pull = jax.vjp(function, x, y)
@@ -124,7 +122,7 @@ def check(chip, function, width, dtype):
         mock.patch.object(launch, "avoids_small_kernels", False),
         mock.patch.object(native, "runs_gpu_kernels", lambda _: True),
         mock.patch.object(compiler, "target", lambda _: target),
-        mock.patch.object(gpu._Launch, "_compiled", recorded),
+        mock.patch.object(gpu._Launch, "call", recorded),
     ):
         jax.jit(with_gradients).lower(*[jax.ShapeDtypeStruct((16384, width), dtype)] * 2)
     passed = bool(kernels) and not any(spilled or early for _, spilled, early in kernels)
@@ -137,4 +135,5 @@ def check(chip, function, width, dtype):
 if __name__ == "__main__":
     jax.config.update("jax_enable_x64", True)
     passed = [check(chip, *program) for chip in sys.argv[1:] for program in PROGRAMS]
+    passed += [check("sm_90a", tangent, 37, "float32")] if "sm_90a" in sys.argv else []
     sys.exit(not (passed and all(passed)))

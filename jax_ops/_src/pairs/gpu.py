@@ -51,8 +51,17 @@ def run(job: Job, platform: str) -> Arrays:
     pieces = {sink.name: _narrowed(job, sink) for sink in job.program.sinks}
     program = dataclasses.replace(job.program, sides=job.sides)
     found: Arrays = {}
-    for sinks in _launches([piece for own in pieces.values() for piece in own]):
-        found |= _Launch(Job(program.keeping(sinks), job.operands, job.is_padded), target).call()
+    launches = [*_launches([piece for own in pieces.values() for piece in own])]
+    while launches:
+        sinks = launches.pop(0)
+        launch = _Launch(Job(program.keeping(sinks), job.operands, job.is_padded), target)
+        loop, binary = launch.compiled()
+        if binary.spilled_bytes and len(sinks) > 1:
+            launches += [sinks[: len(sinks) // 2], sinks[len(sinks) // 2 :]]
+        elif binary.spilled_bytes > _MOST_SPILLED_BYTES:
+            raise Unsupported("it needs far more registers than there are")
+        else:
+            found |= launch.call(loop, binary.code)
     return found | {
         name: jnp.concatenate([found[piece.name] for piece in own], -1)
         for name, own in pieces.items()
@@ -128,9 +137,8 @@ class _Launch:
         self._mapped = self._products.fetched if target.chip.has_warpgroups else {}
         self._counts_work = self._has_map and bool(self._mapped)
 
-    def call(self) -> Arrays:
+    def call(self, loop: plan.Loop, binary: bytes) -> Arrays:
         job, words = self._job, self._words
-        loop, binary = self._compiled()
         entry_bytes = 2 * words.floats.itemsize
         schedule = plan.Schedule.of(job, loop, self._target.chip, self._k, entry_bytes)
 
@@ -194,7 +202,7 @@ class _Launch:
             for name in (*sink.results, *[f"{sink.name}_lists"] * bool(_list_length(sink)))
         ] + ["taken"] * self._counts_work
 
-    def _compiled(self) -> tuple[plan.Loop, bytes]:
+    def compiled(self) -> tuple[plan.Loop, compiler.Binary]:
         """With the first loop that spills no registers, or else with the roomiest."""
         job, formula, chip = self._job, self._formula, self._target.chip
         names = [
@@ -229,9 +237,7 @@ class _Launch:
             binary = self._target.compiled(source, job.program.body.line)
             if not binary.spilled_bytes:
                 break
-        if binary.spilled_bytes > _MOST_SPILLED_BYTES:
-            raise Unsupported("it needs far more registers than there are")
-        return loop, binary.code
+        return loop, binary
 
     def _sink(self, sink: Sink) -> Type:
         body, scalars, term = self._body, self._body.scalars, sink.terms[0]
