@@ -12,6 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_ops._src.core.numerics import finite_or_zero
+
 BOX = 64
 """How many elements of a vector a main loop fetches at once."""
 _PACK = 8
@@ -42,8 +44,8 @@ def for_dot(
     sizes = _feature_sizes(second, {second.ndim + axis, *lacking(first, second)})
     (a, a_unit), (b, b_unit) = _normalized(first * sizes), _normalized(second * (1 / sizes))
     # The smallest terms go first, since the units truncate. An infinity must meet no low half.
-    left = [_low(a), _high(_finite(a))] * exact + [_high(a)]
-    right = [_high(_finite(b)), _low(b)] * exact + [_high(b)]
+    left = [_low(a), _high(finite_or_zero(a))] * exact + [_high(a)]
+    right = [_high(finite_or_zero(b)), _low(b)] * exact + [_high(b)]
     return [
         Scaled(*(jnp.moveaxis(each, axis, -2) for each in (jnp.concatenate(pieces, -1), unit)))
         for pieces, unit in ((left, a_unit), (right, b_unit))
@@ -61,7 +63,9 @@ def for_values(values: jax.Array, exact: bool, inner_axes: int) -> tuple[Scaled,
         boxes = padded(scaled, BOX).reshape(*values.shape[:-1], -1, BOX)
         # An infinity goes with the low halves, which meet only the weights' high ones.
         low = jnp.where(jnp.isfinite(boxes), _low(boxes), _high(boxes))
-        pieces = jnp.concatenate([low, _high(_finite(boxes))], -1).reshape(*values.shape[:-1], -1)
+        pieces = jnp.concatenate([low, _high(finite_or_zero(boxes))], -1).reshape(
+            *values.shape[:-1], -1
+        )
     else:
         pieces = padded(_high(scaled), _PACK)
     pieces, unit, sizes = (jnp.moveaxis(each, axis, -2) for each in (pieces, unit, sizes))
@@ -89,13 +93,15 @@ def lacking(array: jax.Array, other: jax.Array) -> list[int]:
 
 def _feature_sizes(vectors: jax.Array, axes: set[int]) -> jax.Array:
     """A feature that is small in every vector, as it is in other units, must not be scaled away."""
-    sizes = jnp.abs(_finite(vectors))
+    sizes = jnp.abs(finite_or_zero(vectors))
     relative = sizes * (1 / _power_below(sizes.max(-1, keepdims=True)))
     return _power_below(relative.max(sorted(axes), keepdims=True), lowest=-60)
 
 
 def _normalized(vectors: jax.Array) -> tuple[jax.Array, jax.Array]:
-    unit = _power_below(jnp.abs(_finite(vectors)).max(-1, keepdims=True)) * np.float32(2.0**-_TOP)
+    unit = _power_below(jnp.abs(finite_or_zero(vectors)).max(-1, keepdims=True)) * np.float32(
+        2.0**-_TOP
+    )
     return vectors * (1 / unit), unit
 
 
@@ -105,14 +111,10 @@ def _power_below(sizes: jax.Array, lowest: int = _TOP - 126) -> jax.Array:
     return jax.lax.bitcast_convert_type(bits.clip(127 + lowest << 23, 253 << 23), jnp.float32)
 
 
-def _finite(array: jax.Array) -> jax.Array:
-    return jnp.where(jnp.isfinite(array), array, 0)
-
-
 def _high(array: jax.Array) -> jax.Array:
     return array.astype(jnp.float16)
 
 
 def _low(array: jax.Array) -> jax.Array:
     # XLA would drop a conversion to float16 and back.
-    return _high(_finite(array - jax.lax.reduce_precision(array, 8, 10)))
+    return _high(finite_or_zero(array - jax.lax.reduce_precision(array, 8, 10)))
