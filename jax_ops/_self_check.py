@@ -100,5 +100,5 @@ def run() -> int:
 
 
 def _cpu_if_available() -> list[str]:
-    chosen = jax.config.jax_platforms  # type: ignore[attr-defined]
+    chosen = jax.config.jax_platforms
     return ["cpu"] if not chosen or "cpu" in chosen.split(",") else []

@@ -105,15 +105,11 @@ def test_handlers_that_xla_no_longer_takes_leave_plain_jax():
     assert result.stderr.count("--no-build-isolation") == 1
 
 
-@pytest.mark.parametrize("version", ["3.11", "3.14", "3.15"])
-def test_each_python_builds_with_one_jaxlib_that_it_has(version):
-    requires = tomllib.loads((ROOT / "pyproject.toml").read_text())["build-system"]["requires"]
-    found = [
-        str(each.specifier)
-        for each in map(Requirement, requires)
-        if each.name == "jaxlib" and each.marker.evaluate({"python_version": version})
-    ]
-    assert found == ["==0.11.1" if version == "3.15" else "==0.10.2"]
+def test_the_kernels_are_built_for_the_oldest_jax_that_may_be_installed():
+    settings = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    listed = [*settings["build-system"]["requires"], *settings["project"]["dependencies"]]
+    versions = {r.name: [s.version for s in r.specifier] for r in map(Requirement, listed)}
+    assert versions["jaxlib"] == versions["jax"]
 
 
 def test_the_persistent_cache_tells_programs_and_builds_apart(tmp_path):

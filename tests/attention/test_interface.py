@@ -2,14 +2,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import linen
+from flax import linen, nnx
 from jax.sharding import AxisType, NamedSharding
 
 import jax_ops
 from jax_ops.layers import linen as our_linen
+from jax_ops.layers import nnx as our_nnx
 from tests.attention.judge import attention, problem
 from tests.contract.test_sharding import collectives
-from tests.layers.test_layers import both_nnx
 from tests.pairwise.judge import exactly
 from tests.support import F32, F64, HAS_GPU_KERNELS, assert_same, compile_with, normal, run_with
 
@@ -128,7 +128,6 @@ def test_as_the_attention_of_linen():
 
 
 def test_as_the_attention_of_nnx():
-    our_nnx, nnx = both_nnx()
     x = normal(np.random.default_rng(0), (2, 9, 16))
     with jax.numpy_rank_promotion("allow"), jax.default_matmul_precision("highest"):
         stock, ours = (

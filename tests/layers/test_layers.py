@@ -1,6 +1,5 @@
 """Each layer against the stock one, option by option, with parameters swapped both ways."""
 
-import importlib
 import inspect
 
 import equinox
@@ -8,10 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import linen, serialization
+from flax import linen, nnx, serialization
 
 from jax_ops.layers import equinox as our_equinox
 from jax_ops.layers import linen as our_linen
+from jax_ops.layers import nnx as our_nnx
 from tests.support import BF16, F16, F32, F64, TOLERANCE, assert_same, normal, run_with
 
 KINDS = ["LayerNorm", "RMSNorm"]
@@ -38,12 +38,6 @@ LINEN_OPTIONS = [
     (F32, {"reduction_axes": (1, 2), "feature_axes": (2, 1)}),
     (F32, {"force_float32_reductions": False}),
 ]
-
-
-def both_nnx():
-    """Ours and the stock one. Flax 0.12.12's NNX does not import beside JAX 0.12."""
-    stock = pytest.importorskip("flax.nnx", exc_type=ImportError)
-    return importlib.import_module("jax_ops.layers.nnx"), stock
 
 
 def draw(dtype, shape=SHAPE):
@@ -77,7 +71,7 @@ def assert_agree(ours, stock, parameters, x):
     ids=["nnx", "linen", "equinox"],
 )
 def test_arguments_and_defaults_are_the_stock_ones(modules, kind):
-    ours, stock = modules or both_nnx()
+    ours, stock = modules or (our_nnx, nnx)
 
     def defaults(module):
         parameters = inspect.signature(getattr(module, kind).__init__).parameters
@@ -89,7 +83,6 @@ def test_arguments_and_defaults_are_the_stock_ones(modules, kind):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(("dtype", "options"), FLAX_OPTIONS, ids=str)
 def test_nnx(kind, dtype, options):
-    our_nnx, nnx = both_nnx()
     features = SHAPE[options.get("feature_axes", -1)]
     (ours, our_state), (stock, stock_state) = (
         nnx.split(getattr(module, kind)(features, rngs=nnx.Rngs(0), **flax_options(kind, options)))
@@ -134,7 +127,6 @@ def test_a_linen_model_swaps_checkpoints_both_ways():
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("case", ["mask", "axis_name", "complex", "integer"])
 def test_what_the_kernels_lack_is_the_stock_call(kind, case):
-    our_nnx, nnx = both_nnx()
     x = {"complex": draw(F32) * (1 + 2j), "integer": (9 * draw(F32)).astype("int32")}.get(
         case, draw(F32)
     )
@@ -214,7 +206,7 @@ def test_unusual_settings_are_the_stock_call():
 @pytest.mark.parametrize("library", ["linen", "nnx"])
 def test_a_layer_may_take_the_stock_layers_name(monkeypatch, library, kind):
     """As when a model that cannot be edited is patched. With a mask the stock call runs."""
-    ours, stock = (our_linen, linen) if library == "linen" else both_nnx()
+    ours, stock = (our_linen, linen) if library == "linen" else (our_nnx, nnx)
     x = draw("float32", (2, 8))
 
     def masked():

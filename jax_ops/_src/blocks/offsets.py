@@ -29,7 +29,8 @@ def _saturated(name: str, value: Any, dtype: DType) -> Any:
         )
     own = jnp.iinfo(array.dtype)
     if own.max > limits.max:
-        array = array.clip(array.dtype.type(max(own.min, limits.min)), array.dtype.type(limits.max))
+        bounds: list[Any] = [array.dtype.type(n) for n in (max(own.min, limits.min), limits.max)]
+        array = array.clip(*bounds)
     return array.astype(dtype)
 
 

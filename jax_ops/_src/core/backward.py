@@ -1,14 +1,14 @@
 """The backward operation of an operation that saves all of its operands."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
-from typing import Any, Generic, NamedTuple
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from jax_ops._src.core.checks import DType, accumulator
-from jax_ops._src.core.operation import Names, Operation, Options
+from jax_ops._src.core.operation import Names, Operation
 from jax_ops._src.core.partitioning import Shard
 from jax_ops._src.core.signature import Arrays, Result, Shaped, Signature
 
@@ -29,7 +29,7 @@ def cotangents_in(operands: Arrays) -> Arrays:
     return {n.removeprefix("d_"): array for n, array in operands.items() if n.startswith("d_")}
 
 
-class Backward(Generic[Options]):
+class Backward[Options: Hashable]:
     """Supplies `derivatives.define`'s rules from the forward definition and a backward kernel.
 
     The kernel takes the operands, the saved results and the cotangents, named `d_<result>`. It

@@ -6,7 +6,7 @@ backward primitives differentiate as plain JAX, which gives every higher order.
 """
 
 import dataclasses
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -14,13 +14,13 @@ import jax.numpy as jnp
 from jax.interpreters import ad
 
 from jax_ops._src.core import sharding
-from jax_ops._src.core.operation import Names, Operation, Options, nonzero
+from jax_ops._src.core.operation import Names, Operation, nonzero
 from jax_ops._src.core.signature import Arrays, Shaped, Signature, sum_to
 
 _TANGENT = "d_"
 
 
-def define(
+def define[Options: Hashable](
     operation: Operation[Options],
     *,
     saves: Callable[[Arrays, Names, Options, Names], Collection[str]],

@@ -2,15 +2,13 @@
 
 import functools
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
 
 import jax
 
-Arguments = ParamSpec("Arguments")
-Returned = TypeVar("Returned")
 
-
-def named(function: Callable[Arguments, Returned]) -> Callable[Arguments, Returned]:
+def named[**Arguments, Returned](
+    function: Callable[Arguments, Returned],
+) -> Callable[Arguments, Returned]:
     scope = f"jax_ops.{function.__qualname__}"
 
     @functools.wraps(function)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,12 +16,11 @@ from jax_ops._src.core import lowering, sharding
 from jax_ops._src.core.partitioning import Shard
 from jax_ops._src.core.signature import Arrays, Shaped, Signature
 
-Options = TypeVar("Options", bound=Hashable)
 Names = tuple[str, ...]
 Rule = Callable[..., Any]
 
 
-class Operation(Generic[Options]):
+class Operation[Options: Hashable]:
     """A primitive whose operands and results have names, and are all optional.
 
     Args:

@@ -33,7 +33,7 @@ def is_exact(precision: Any) -> bool:
 
 def _read_precision(precision: Any) -> tuple[str | None, bool]:
     """What float32 operands are first rounded to, if anything, and whether TF32 is ruled out."""
-    chosen = jax.config.jax_default_matmul_precision if precision is None else precision  # type: ignore[attr-defined]
+    chosen = jax.config.jax_default_matmul_precision if precision is None else precision
     if isinstance(chosen, tuple | list) and len(chosen) == 2:
         return None, any(_read_precision(each)[1] for each in chosen)
     if isinstance(chosen, jax.lax.DotAlgorithm):

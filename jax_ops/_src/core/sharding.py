@@ -106,7 +106,7 @@ def keeping_reduced(function: Callable[[Arrays], Arrays], axes: Axes, operands: 
     spread = {
         name
         for name, labels in axes.operands.items()
-        if avals[name].sharding.spec.reduced >= {*manual} and rows.keys().isdisjoint(labels)
+        if avals[name].sharding.spec.reduced >= {*manual} and {*labels}.isdisjoint(rows)
     }
 
     def placed(name: str, operand: jax.Array) -> jax.Array:

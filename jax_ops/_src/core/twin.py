@@ -3,12 +3,9 @@
 import contextvars
 import functools
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 from jax_ops._src.core.operation import Operation
-
-Arguments = ParamSpec("Arguments")
-Returned = TypeVar("Returned")
 
 _plain = contextvars.ContextVar("plain", default=False)
 
@@ -23,7 +20,9 @@ def chosen(operation: Operation[Any]) -> Callable[..., Any]:
     return operation.plain if wants_plain() else operation
 
 
-def plain_twin(function: Callable[Arguments, Returned]) -> Callable[Arguments, Returned]:
+def plain_twin[**Arguments, Returned](
+    function: Callable[Arguments, Returned],
+) -> Callable[Arguments, Returned]:
     @functools.wraps(function)
     def twin(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Returned:
         context = contextvars.copy_context()

@@ -1,7 +1,7 @@
 """Checks a product's arguments and brings them to the primitive's form."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import jax
@@ -10,7 +10,7 @@ import numpy as np
 
 from jax_ops._src.core import checks, packed, reductions, twin
 from jax_ops._src.core.checks import DType
-from jax_ops._src.core.operation import Operation, Options
+from jax_ops._src.core.operation import Operation
 from jax_ops._src.core.precision import multiplied_as
 from jax_ops._src.core.signature import Arrays, Shape
 from jax_ops._src.core.unary import UNARY
@@ -42,7 +42,7 @@ class Call(NamedTuple):
         options = normalized.NormalizeOptions(self.options, epsilon)
         return self.run(normalized.normalize, ("normalized",), options)["normalized"]
 
-    def run(
+    def run[Options: Hashable](
         self, operation: Operation[Options], results: tuple[str, ...], options: Options
     ) -> Arrays:
         function = twin.chosen(operation)

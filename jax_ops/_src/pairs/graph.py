@@ -16,7 +16,7 @@ import jax
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
 from jax.extend import source_info_util
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal  # type: ignore[attr-defined]
 from jax.sharding import AbstractMesh, NamedSharding
 
 from jax_ops._src.core.checks import DType
