@@ -56,10 +56,14 @@ struct LogSumExp {
 
   // Before values of which `largest` is the largest. Neither NaN nor infinity moves the level, so
   // they reach the sum as they are. It gives the factor by which the sum has shrunk.
-  JAX_OPS_SHARED V make_room(V largest) {
+  JAX_OPS_SHARED V make_room(V largest) { return make_room(largest, Exp{}); }
+
+  // The same for an exponential of another base.
+  template <class Exponential>
+  JAX_OPS_SHARED V make_room(V largest, Exponential exp) {
     const V top = Math::splat(Math::kLargest);
     const V next = largest > level ? (largest < top ? largest : top) : level;
-    const V factor = Math::exp(level - next);
+    const V factor = exp(level - next);
     sum *= factor, level = next;
     return factor;
   }
@@ -68,6 +72,10 @@ struct LogSumExp {
     make_room(other.level);
     sum += other.sum * Math::exp(other.level - level);
   }
+
+  struct Exp {
+    JAX_OPS_SHARED V operator()(V x) const { return Math::exp(x); }
+  };
 };
 
 template <class Math>

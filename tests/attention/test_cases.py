@@ -7,12 +7,13 @@ from hypothesis import strategies as st
 
 import jax_ops
 from tests.attention.judge import attention, check, problem, tolerance_of
-from tests.pairwise.judge import exactly
+from tests.pairwise.judge import exactly, only_kernels
 from tests.support import (
     BF16,
     F16,
     F32,
     F64,
+    HAS_GPU_KERNELS,
     assert_near,
     assert_same,
     assert_same_bits,
@@ -46,6 +47,10 @@ OPTIONS = {
         "score_fn": lambda z, h, i, j: z + (j - i).astype(F32) / (2 << h).astype(F32),
     },
     "prefix": {"mask_fn": lambda h, i, j: (j <= i) | (j < 100 * (h + 1))},
+    "a mask and a dilation": {
+        "mask": np.arange(LENGTH) < np.random.default_rng(0).integers(99, 200, (2, 1, LENGTH, 1)),
+        "mask_fn": lambda h, i, j: (i - j) % (h + 1) == 0,
+    },
     "neighbourhood": {
         "mask_fn": lambda h, i, j: (abs(i // 15 - j // 15) < 2) & (abs(i % 15 - j % 15) < 3)
     },
@@ -99,31 +104,125 @@ def test_the_highest_precision():
 
 
 @pytest.mark.parametrize(("heads", "key_heads"), [(2, 2), (4, 2), (7, 1), (14, 2)])
-def test_groups_of_queries(heads, key_heads):
+@pytest.mark.parametrize("queries", [40, 140])
+def test_groups_of_queries(queries, heads, key_heads):
+    dtype = F32 if heads == 4 else BF16
     rng = np.random.default_rng(0)
 
     def call(f, query, key, value, bias, sinks):
         return f(query, key, value, bias, sinks=sinks, is_causal=True, return_residual=True)
 
-    arrays = problem(40, 50, heads, key_heads, dtype=BF16)
-    check(call, *arrays, normal(rng, (heads, 40, 50), BF16), normal(rng, heads))
+    arrays = problem(queries, 50, heads, key_heads, dtype=dtype)
+    check(call, *arrays, normal(rng, (heads, queries, 50), dtype), normal(rng, heads))
 
 
-@pytest.mark.parametrize("shape", [(2, 2, 70, 70), (1, 2, 70, 70), (2, 1, 1, 70), (70, 70)])
-def test_a_bias_and_its_gradient(shape):
-    check(lambda f, *a: f(*a), *problem(dtype=BF16), normal(np.random.default_rng(0), shape, BF16))
+@pytest.mark.parametrize(
+    ("shape", "size"),
+    [
+        ((5, 2, 70, 72), 24),
+        ((1, 2, 70, 72), 24),
+        ((5, 1, 1, 72), 24),
+        ((70, 141), 24),
+        ((70, 72), 8),
+    ],
+)
+def test_a_bias_and_its_gradient(shape, size):
+    arrays = problem(70, shape[-1], size=size, dtype=BF16, batch=5)
+    bias = normal(np.random.default_rng(0), shape, BF16)
+    with only_kernels(HAS_GPU_KERNELS):
+        check(lambda f, *a: f(*a, is_causal=size == 8), *arrays, bias)
 
 
-def test_a_table_of_relative_positions_and_a_traced_scale():
+def t5_bucket(distance):
+    """Of 32, for distances up to 128. The small term keeps rounding from moving a boundary."""
+    size = jnp.abs(distance)
+    far = 8 + (jnp.log(jnp.maximum(size, 1).astype(F32) / 8) * F32.type(8 / np.log(16)) + 1e-3)
+    return 16 * (distance > 0) + jnp.where(size < 8, size, jnp.minimum(far.astype(np.int32), 15))
+
+
+TABLES = {
+    "T5's buckets": ((32, 2), lambda table, h, i, j: table[t5_bucket(j - i), h]),
+    "each distance": ((2, 150), lambda table, h, i, j: table[h][abs(j - i)]),
+    "a window in 2-D": (
+        (19, 29, 2),
+        lambda table, h, i, j: table[i // 15 - j // 15 + 9, i % 15 - j % 15 + 14, h],
+    ),
+    "65536 entries": ((256, 256), lambda table, _, i, j: table[i, (7 * j) % 256]),
+}
+
+
+@pytest.mark.parametrize("name", TABLES)
+def test_a_table_and_its_gradient(name):
+    shape, entry = TABLES[name]
+
+    def call(f, query, key, value, table):
+        if f is attention and name == "each distance":  # The judge passes arrays of indices.
+            return f(query, key, value, score_fn=lambda z, h, i, j: z + table[h, abs(j - i)])
+        return f(query, key, value, score_fn=lambda z, *place: z + entry(table, *place))
+
+    with only_kernels(HAS_GPU_KERNELS):
+        check(call, *problem(150, dtype=BF16), normal(np.random.default_rng(0), shape))
+
+
+def test_a_table_with_slopes_and_a_traced_scale():
     def call(f, query, key, value, table, slopes, scale):
         def score_fn(z, head, i, j):
-            return z + table[jnp.clip((j - i) // 4 + 4, 0, 8), head] + slopes[head] * (j - i) / 50
+            slope = slopes[head] * (j - i).astype(F32) / 50
+            return z + table[jnp.clip((j - i) // 4 + 4, 0, 8), head] + slope
 
         return f(query, key, value, scale=scale, score_fn=score_fn, precision="highest")
 
     rng = np.random.default_rng(0)
     arrays = *problem(40), normal(rng, (9, 2)), normal(rng, 2), np.float32(0.3)
-    check(call, *arrays, kernels=[], tolerance=1e-5)
+    check(call, *arrays, tolerance=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("size", "dtype"), [(8, BF16), (64, BF16), (128, F16), (256, BF16), (40, F32), (12, F64)]
+)
+def test_nan_past_the_lengths_reaches_no_gradient(size, dtype, every_path):
+    lengths = np.int32([[300, 77], [129, 256]])
+
+    def call(f, query, key, value):
+        if f is not attention:
+            query, key, value = (
+                jnp.where((np.arange(300) < lengths[side, :, None])[..., None, None], a, jnp.nan)
+                for side, a in ((0, query), (1, key), (1, value))
+            )
+        return f(query, key, value, query_seq_lengths=lengths[0], key_value_seq_lengths=lengths[1])
+
+    check(call, *problem(300, heads=2, key_heads=1, size=size, dtype=dtype))
+
+
+@pytest.mark.parametrize("scale", [0.01, 2**15 / 64])
+def test_float16_weights_of_many_keys_do_not_underflow(scale):
+    query, key, value = problem(16, 65536, heads=1, size=32, dtype=F16, batch=1)
+    arrays = (query / F16.type(8), key, value + F16.type(1))
+
+    def gradients(f):
+        def pulled(*arrays):
+            found, pull = jax.vjp(f, *arrays)
+            return found, pull(jnp.full_like(found, scale))[0]
+
+        return pulled
+
+    found = run_with(["pairs"], gradients(jax_ops.dot_product_attention), *arrays)
+    value, of_query = exactly(gradients(attention), *arrays)
+    assert_near(found[0], value, 1e-3, axis=-1)
+    # The terms cancel, and the rounding of the result, which is about 1, enters each of them.
+    assert_near(found[1], of_query, 1e-2)
+
+
+def test_a_tangent_for_keys_that_share_a_mean():
+    query, key, value = problem(200, size=64, dtype=BF16, batch=1)
+    arrays = (query * BF16.type(4), key + BF16.type(10), value)
+    moved = (value, np.zeros_like(key), np.zeros_like(value))
+
+    def tangent(f):
+        return lambda *own: jax.jvp(f, own[:3], own[3:])[1]
+
+    found = run_with(["pairs"], tangent(jax_ops.dot_product_attention), *arrays, *moved)
+    assert_near(found, exactly(tangent(attention), *arrays, *moved), 6e-3)
 
 
 def test_a_cache_may_hold_nan_past_its_length():
@@ -230,27 +329,46 @@ def test_dropout():
 def test_gradients_have_the_same_bits_in_every_run():
     arrays = (
         *problem(400, heads=4, key_heads=2, dtype=BF16),
-        normal(np.random.default_rng(0), (4, 400, 400)),
+        *(normal(np.random.default_rng(0), shape) for shape in ((4, 400, 400), (7, 4))),
     )
 
     def loss(*arrays):
-        return (jax_ops.dot_product_attention(*arrays, is_causal=True).astype(F32) ** 2).sum()
+        def score_fn(z, head, i, j):
+            return z + arrays[4][(i * j) % 7, head]
 
-    compiled = compile_with(["pairs"], jax.grad(loss, (0, 1, 2, 3)), *arrays)
+        found = jax_ops.dot_product_attention(*arrays[:4], is_causal=True, score_fn=score_fn)
+        return (found.astype(F32) ** 2).sum()
+
+    compiled = compile_with(["pairs"], jax.grad(loss, range(5)), *arrays)
     first = compiled(*arrays)
     for _ in range(3):
         assert_same_bits(compiled(*arrays), first)
 
 
-def test_tiles_that_are_ruled_out_are_not_computed():
+BLOCKS = np.tril(np.random.default_rng(0).random((2, 8, 8)) < 0.7) & (np.arange(8) < 4)
+TIMES = np.linspace(0, 2, 1000, dtype=F32)
+
+
+@pytest.mark.parametrize(
+    "mask_fn",
+    [
+        lambda _, i, j: (j <= i) & (j < 512),
+        lambda h, i, j: jnp.asarray(BLOCKS)[h, i // 128, j // 128],
+        lambda _, i, j: (i + j) // 100 < i // 100 + 5,
+        lambda _, i, j: jnp.asarray(TIMES)[j] < jnp.asarray(TIMES)[i] / 2,
+    ],
+    ids=["a band", "a table of blocks", "a division", "floats"],
+)
+def test_tiles_that_are_ruled_out_are_not_computed(mask_fn):
     """Or the infinite values there would make the result NaN."""
-    query, key, value = problem(1024, dtype=BF16, batch=1)
+    query, key, value = problem(1000, dtype=BF16, batch=1)
+    exact = exactly(lambda *a: attention(*a, mask_fn=mask_fn), query, key, value)
     value[:, 768:] = np.inf
 
     def attend(*arrays):
-        return jax_ops.dot_product_attention(*arrays, mask_fn=lambda _, i, j: (j <= i) & (j < 512))
+        return jax_ops.dot_product_attention(*arrays, mask_fn=mask_fn)
 
-    assert np.isfinite(wide(run_with(["pairs"], attend, query, key, value))).all()
+    assert_near(run_with(["pairs"], attend, query, key, value), exact, 6e-3)
 
 
 @settings(max_examples=10)

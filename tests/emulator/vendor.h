@@ -76,6 +76,9 @@ const T& first_argument(const T& argument) {
 }
 inline void obscure(uint32_t&) {}
 inline void keep_order() {}
+inline void atomic_add(int64_t* to, int64_t amount) {
+  __atomic_fetch_add(to, amount, __ATOMIC_RELAXED);
+}
 inline int bit_width(uint32_t word) { return word ? 32 - __builtin_clz(word) : 0; }
 inline int count_ones(uint32_t word) { return __builtin_popcount(word); }
 inline float inverse_sqrt(float value) { return 1 / std::sqrt(value); }

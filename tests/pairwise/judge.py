@@ -1,10 +1,14 @@
 """The whole matrix in float64, from the definition and nothing of jax_ops."""
 
+import contextlib
+from unittest import mock
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 import jax_ops
+from jax_ops._src.pairs import chunks
 from tests.support import F32, TOLERANCE, assert_near, run_with, wide
 
 
@@ -64,6 +68,12 @@ def exactly(function, *arrays):
     """In float64, and on the CPU, which compiles sooner than a GPU."""
     with jax.default_device(jax.devices("cpu")[0]):
         return jax.tree.map(wide, jax.jit(function)(*map(wide, arrays)))
+
+
+def only_kernels(applies=True):
+    """Fails if any part of a program runs in chunks."""
+    refusal = mock.patch.object(chunks, "run", side_effect=AssertionError("it ran in chunks"))
+    return refusal if applies else contextlib.nullcontext()
 
 
 def with_gradients(call, make):

@@ -14,7 +14,18 @@ from scipy import special
 import jax_ops
 from jax_ops._src.pairs import scalars
 from tests.pairwise.judge import check
-from tests.support import F32, F64, TOLERANCE, compile_with, kernels_in, normal, run_with, wide
+from tests.support import (
+    BF16,
+    F32,
+    F64,
+    HAS_GPU_KERNELS,
+    TOLERANCE,
+    compile_with,
+    kernels_in,
+    normal,
+    run_with,
+    wide,
+)
 
 
 def _named(*names):
@@ -189,6 +200,17 @@ def test_the_bits_of_floats(dtype):
     np.testing.assert_array_equal(_each_row(results, x, y, ["pairs"]), jax.vmap(results)(x, y))
 
 
+def test_the_tanh_of_a_rounded_product():
+    x = np.pad(np.geomspace(1e-6, 20, 4000)[:, None] * [[1, 0]], [(0, 0), (0, 22)]).astype(BF16)
+    x[::2] *= -1
+
+    def each_tanh(x, y):
+        return jax_ops.pairwise(lambda x, y: jnp.tanh(x @ y), x, y).reduce("sum", 1)
+
+    found = run_with(["pairs"], each_tanh, x, np.ones((1, 24), BF16))
+    np.testing.assert_allclose(found, np.tanh(wide(x[:, 0])), rtol=2e-5)
+
+
 def test_the_tests_cover_the_table(monkeypatch):
     made, make = set(), scalars.Scalars._make
     monkeypatch.setattr(
@@ -207,11 +229,10 @@ def test_the_tests_cover_the_table(monkeypatch):
     test_the_bits_of_floats(F32)
     test_comparisons_and_booleans(["pairs"])
     test_floats_become_integers_as_in_xla(["pairs"])
-    # A back end has one of the two exponentials.
-    assert {name for name in scalars.OPCODES if "::" in name} - made <= {
-        "floats::exp",
-        "floats::exp2",
-    }
+    test_the_tanh_of_a_rounded_product()
+    # The CPU has one of the two exponentials, and rounds no product.
+    left = {"floats::exp"} if HAS_GPU_KERNELS else {"floats::exp2", "floats::rough_tanh"}
+    assert {name for name in scalars.OPCODES if "::" in name} - made <= left
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,8 @@ from jax_ops._src import compiler
 from jax_ops._src.compiler.hiprtc import Hiprtc
 from jax_ops._src.compiler.nvrtc import Nvrtc
 from jax_ops._src.core import native
-from jax_ops._src.pairs import gpu, launch
+from jax_ops._src.pairs import launch
+from jax_ops._src.pairs.instance import Instance
 from tests.toolchain import early_reads
 
 
@@ -106,7 +107,7 @@ class Timed:
 
 def check(chip, function, width, dtype):
     """Each kernel's seconds, with every loop that was tried, its spills and its early reads."""
-    target, kernels, call = Timed(chip), [], gpu._Launch.call
+    target, kernels, call = Timed(chip), [], Instance.call
 
     def recorded(self, loop, code):
         too_early = early_reads.in_binary(code) if target.chip.has_warpgroups else []
@@ -122,7 +123,7 @@ def check(chip, function, width, dtype):
         mock.patch.object(launch, "avoids_small_kernels", False),
         mock.patch.object(native, "runs_gpu_kernels", lambda _: True),
         mock.patch.object(compiler, "target", lambda _: target),
-        mock.patch.object(gpu._Launch, "call", recorded),
+        mock.patch.object(Instance, "call", recorded),
     ):
         jax.jit(with_gradients).lower(*[jax.ShapeDtypeStruct((16384, width), dtype)] * 2)
     passed = bool(kernels) and not any(spilled or early for _, spilled, early in kernels)

@@ -26,6 +26,12 @@ JAX_OPS_DEVICE float fast_reciprocal(float x) {
   return x;
 }
 
+#define JAX_OPS_HAS_FAST_TANH
+JAX_OPS_DEVICE float fast_tanh(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 JAX_OPS_DEVICE constexpr int lanes() { return 32; }
 
 JAX_OPS_DEVICE uint32_t shuffle_xor(uint32_t word, int mask) {

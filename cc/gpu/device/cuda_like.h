@@ -30,6 +30,13 @@ JAX_OPS_DEVICE char* shared_memory() {
   return reinterpret_cast<char*>(shared);
 }
 
+// In global memory. It wraps.
+template <class Word>
+JAX_OPS_DEVICE void atomic_add(Word* to, Word amount) {
+  static_assert(sizeof(Word) == 8);
+  atomicAdd(reinterpret_cast<unsigned long long*>(to), static_cast<unsigned long long>(amount));
+}
+
 JAX_OPS_DEVICE int bit_width(uint32_t word) { return 32 - __clz(word); }
 JAX_OPS_DEVICE int count_ones(uint32_t word) { return __popc(word); }
 JAX_OPS_DEVICE float inverse_sqrt(float value) { return rsqrtf(value); }

@@ -223,7 +223,7 @@ class WarpgroupLoop {
         if (box == held_box) await_other_warpgroup();
         ring.await(slice);
         multiply<form.value>(sums, ring.rows[stage][64 * warpgroup], ring.columns[stage], box > 0);
-        wait_earlier_products();
+        wait_groups<1>();
         if (box > 0) ring.release(slice - 1);
       }
     });

@@ -1,4 +1,4 @@
-// A program as the CPU interprets it. jax_ops/_src/pairs/bytecode.py assembles one.
+// A program as the CPU interprets it. jax_ops/_src/pairs/cpu.py assembles one.
 #pragma once
 
 #include <vector>
@@ -15,8 +15,8 @@ constexpr int kMappedSide = 64;
 
 // clang-format off
 #define JAX_OPS_OTHER_OPCODES(X) \
-  X(number) X(read_float) X(read_integer) X(read_boolean) X(select) X(dot) X(distance) \
-  X(sum) X(weighted_sum) X(softmax) X(best) X(product)
+  X(number) X(read_float) X(read_integer) X(read_boolean) X(look_up) X(select) \
+  X(dot) X(distance) X(sum) X(weighted_sum) X(softmax) X(best) X(product)
 
 #define JAX_OPS_FLOAT(name, ...) float_##name,
 #define JAX_OPS_INTEGER(name, ...) integer_##name,
@@ -52,6 +52,7 @@ struct Register {
 // The details are, for each opcode that has any:
 //   number:       its bits
 //   read_*:       the buffer, and the place in its vector
+//   look_up:      the buffer; a is the place
 //   dot:          the rows' buffer, the columns', their length
 //   distance:     the same, and the buffer of the scales or -1
 //   sum:          the result's buffer and the place in its vector; it adds a × b
@@ -75,6 +76,7 @@ struct Launch {
   const int64_t *extents, *strides;
   int rank;
   int64_t tile_map;  // A buffer, or -1. It is as in device/tiles.h, for squares of kMappedSide.
+  int64_t present;   // A buffer, or -1. Where it is false, a column's values may hold anything.
   // Those that no column changes come first, and run once for each task.
   const Instruction *instructions, *for_each_tile, *end;
 };

@@ -32,7 +32,7 @@ struct PairsOp {
     Launch launch{number("rows"),          number("columns"), number("splits"),
                   number("split_columns"), number("vectors"), call.attribute<bool>("is_double")};
     for (int i = 0; i < call.buffers(); ++i) launch.buffers.push_back(call.buffer(i).data);
-    launch.tile_map = number("tile_map");
+    launch.tile_map = number("tile_map"), launch.present = number("present");
     launch.extents = extents.begin(), launch.rank = extents.size();
     launch.strides = call.attribute<xla::Numbers>("strides").begin();
     launch.instructions = reinterpret_cast<const Instruction*>(code.begin());

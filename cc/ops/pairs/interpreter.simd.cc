@@ -132,6 +132,7 @@ class Task {
       case Opcode::read_float:
       case Opcode::read_integer: return read<Integer>(at);
       case Opcode::read_boolean: return read<bool>(at);
+      case Opcode::look_up: return look_up(at);
       case Opcode::dot: return multiply(at, [](V& sum, V a, Acc b, int64_t) { sum += a * b; });
       case Opcode::distance: return add_squares(at);
       case Opcode::sum: return add_to_sum(at);
@@ -160,6 +161,21 @@ class Task {
         if (!to.row_stride) *first = V(Index{} + element);
         if (to.row_stride)
           __builtin_memcpy(reinterpret_cast<Acc*>(first) + row, &element, sizeof(Acc));
+      }
+    }
+  }
+
+  void look_up(const Instruction& at) const {
+    const int64_t buffer = at.details[0], row_step = strides(buffer)[launch_.rank];
+    const Register to = at.result;
+    for (int c = 0; c < (to.column_stride ? columns_ : 1); ++c) {
+      const Integer* const table = address<Integer>(buffer, 0, column_ + c);
+      for (int r = 0; r < (to.row_stride ? kTileVectors : 1); ++r) {
+        const Index places = Index(vectors(at.a)[c * at.a.column_stride + r * at.a.row_stride]);
+        Index found;
+        for (int lane = 0; lane < kWidth; ++lane)
+          found[lane] = table[min(r * kWidth + lane, rows_ - 1) * row_step + places[lane]];
+        vectors(to)[c * to.column_stride + r] = V(found);
       }
     }
   }
@@ -233,10 +249,17 @@ class Task {
 
   // The weights, in `b`, have a whole tile of their own.
   void add_values(const Instruction& at, V* sums) const {
-    const int64_t length = at.details[2];
-    accumulate<true>(sums, length, vectors(at.b), columns_, address<Acc>(at.details[1], 0, column_),
-                     1, column_stride(at.details[1]),
-                     [](V& sum, V a, Acc b, int64_t) { sum += a * b; });
+    const int64_t length = at.details[2], values = at.details[1];
+    for (int first = 0, end; first < columns_; first = end + 1) {
+      for (end = first; end < columns_ && is_present(column_ + end);) ++end;
+      accumulate<true>(sums, length, vectors(at.b) + first * kTileVectors, end - first,
+                       address<Acc>(values, 0, column_ + first), 1, column_stride(values),
+                       [](V& sum, V a, Acc b, int64_t) { sum += a * b; });
+    }
+  }
+
+  bool is_present(int64_t column) const {
+    return launch_.present < 0 || *address<bool>(launch_.present, 0, column);
   }
 
   // Its state is the maximum, the total, and then the sums of the values. `b` is for its own use.

@@ -39,7 +39,6 @@ def attend(arrays: Arrays, options: Options, inner_axes: int) -> list[jax.Array]
         *(checks.accumulator(arrays[n].dtype) for n in ("query", "key", "value"))
     )
     queries, keys = _sides(arrays)
-    values = _within(arrays["value"], keys.get("counts"))
     biases = [arrays["bias"]] if "bias" in arrays else []
     score = functools.partial(_score, arrays, options, dtype)
     masks = [pairs.Traced.of("mask_fn", each, queries, keys) for each in _masks(arrays, options)]
@@ -48,12 +47,13 @@ def attend(arrays: Arrays, options: Options, inner_axes: int) -> list[jax.Array]
         [*masks, arrays["mask"]] if "mask" in arrays else masks,
         *(queries, keys, biases),
     )
-    # With sinks the mean is scaled once more, and must be rounded only then.
-    mean_dtype = dtype if "sinks" in arrays else arrays["query"].dtype
+    mean_dtype = arrays["query"].dtype
     if options.is_plain:
-        mean, residual = weighting.stored(scores, values, options.exact)
+        mean, residual = weighting.stored(scores, arrays["value"], options.exact)
     else:
-        mean, residual = weighting.fused(scores, values, options.exact, mean_dtype, inner_axes)
+        mean, residual = weighting.fused(
+            scores, arrays["value"], options.exact, mean_dtype, inner_axes
+        )
     if "sinks" in arrays:
         sink = arrays["sinks"].astype(dtype)
         is_empty = residual == -jnp.inf
@@ -68,25 +68,17 @@ def _sides(arrays: Arrays) -> tuple[Arrays, Arrays]:
 
     def side(vectors: str, lengths: str, segment: str, seeds: str) -> Arrays:
         found = {"position": jnp.arange(arrays[vectors].shape[0], dtype=jnp.int32)}
-        found |= {"counts": found["position"] < arrays[lengths]} if lengths in arrays else {}
+        found |= {"present": found["position"] < arrays[lengths]} if lengths in arrays else {}
         found |= {
             n: arrays[own] for n, own in (("segment", segment), ("seed", seeds)) if own in arrays
         }
-        vector = _within(arrays[vectors], found.get("counts"))
-        return dict(zip(("vector", *found), sharding.alike([vector, *found.values()]), strict=True))
+        found = {"vector": arrays[vectors]} | found
+        return dict(zip(found, sharding.alike([*found.values()]), strict=True))
 
     queries = side("query", "query_seq_lengths", "segment_ids[0]", "seeds")
     if "query_offset" in arrays:
         queries["position"] += arrays["query_offset"]
     return queries, side("key", "key_value_seq_lengths", "segment_ids[1]", "key_seeds")
-
-
-def _within(vectors: jax.Array, counts: jax.Array | None) -> jax.Array:
-    """With zeros past the length. A weight of 0 would not keep a NaN out of a product."""
-    if counts is None:
-        return vectors
-    vectors, counts = sharding.alike([vectors, counts])
-    return jnp.where(counts[:, None], vectors, jnp.zeros((), vectors.dtype))
 
 
 def _score(
@@ -138,8 +130,6 @@ def _masks(arrays: Arrays, options: Options) -> list[Callable[[Arrays, Arrays], 
             lambda q, k: k["position"] <= q["position"] + right,
         ),
         ("segment_ids[0]" in arrays, lambda q, k: q["segment"] == k["segment"]),
-        ("query_seq_lengths" in arrays, lambda q, _: q["counts"]),
-        ("key_value_seq_lengths" in arrays, lambda _, k: k["counts"]),
     ]
     return [mask for applies, mask in masks if applies] + [of_user] * bool(options.mask_fn)
 

@@ -11,7 +11,7 @@ from jax_ops._src import pairs
 from jax_ops._src.core import checks, reductions, sharding
 from jax_ops._src.core.checks import DType
 from jax_ops._src.core.signature import Arrays
-from jax_ops._src.pairs import Emit, Read, Side, Sink, Softmax, Sum, Term
+from jax_ops._src.pairs import Emit, Read, Side, Sink, Softmax, Storage, Sum, Term
 
 
 class Scores(NamedTuple):
@@ -20,6 +20,7 @@ class Scores(NamedTuple):
     masks: Sequence[pairs.Traced | jax.Array]
     queries: Arrays
     keys: Arrays
+    """Either side may say which of its vectors are `present`. The others may hold anything."""
     biases: Sequence[jax.Array]
 
 
@@ -31,14 +32,21 @@ def fused(
     (count,), dtype = scores.function.returned.shape, scores.function.returned.dtype
     name = builder.add(values, Side.COLUMN)
     rounded_to = mean_dtype if checks.widened(mean_dtype) == dtype != mean_dtype else None
+    present = [
+        Read(builder.add(own["present"][:, None], side))
+        for own, side in ((scores.queries, Side.ROW), (scores.keys, Side.COLUMN))
+        if "present" in own
+    ]
+    storage = Storage(inner_axes, tuple(each.operand for each in present))
 
     def run(sink: Any, *more: Read) -> Arrays:
         def write(given: Any, emit: Emit) -> tuple[Any, list[Sink]]:
             mask, vector = formula.at(given)
+            mask = functools.reduce(jnp.logical_and, (given[each][0] for each in present), mask)
             return mask, [sink(emit, *vector, *(given[each][0] for each in more))]
 
-        inputs = [*formula.program.inputs, *more]
-        return pairs.run(builder.program(inputs, write, inner_axes=inner_axes), builder.operands)
+        inputs = [*formula.program.inputs, *present, *more]
+        return pairs.run(builder.program(inputs, write, storage=storage), builder.operands)
 
     def softmax(emit: Emit, score: jax.Array, *dropout: jax.Array) -> Sink:
         if dropout:
@@ -61,9 +69,13 @@ def fused(
 
 def stored(scores: Scores, values: jax.Array, exact: bool) -> tuple[jax.Array, jax.Array]:
     keys, values = jax.tree.map(sharding.replicated, (scores.keys, values))
-    mask = jnp.ones_like(scores.queries["position"], bool)[:, None] & jnp.ones(
-        (1, values.shape[0]), bool
+    queries, keys, values = (
+        scores.queries | {"vector": _within(scores.queries["vector"], scores.queries)},
+        keys | {"vector": _within(keys["vector"], keys)},
+        _within(values, keys),
     )
+    rows, columns = (s.get("present", jnp.ones_like(s["position"], bool)) for s in (queries, keys))
+    mask = rows[:, None] & columns[None]
 
     def spread(matrix: jax.Array) -> jax.Array:
         return sharding.conform(
@@ -75,7 +87,7 @@ def stored(scores: Scores, values: jax.Array, exact: bool) -> tuple[jax.Array, j
             return function(query, [key, *elements])
 
         of_query = jax.vmap(of_pair, (None, 0, *[0] * len(matrices)))
-        return jax.vmap(of_query, (0, None, *[0] * len(matrices)))(scores.queries, keys, *matrices)
+        return jax.vmap(of_query, (0, None, *[0] * len(matrices)))(queries, keys, *matrices)
 
     masks = (over_pairs(m) if isinstance(m, pairs.Traced) else spread(m) for m in scores.masks)
     mask = functools.reduce(jnp.logical_and, masks, mask)
@@ -90,3 +102,11 @@ def stored(scores: Scores, values: jax.Array, exact: bool) -> tuple[jax.Array, j
         weights, values.astype(weights.dtype), precision="highest" if exact else "default"
     )
     return mean, pairs.logsumexp(maximum, total)[:, 0]
+
+
+def _within(vectors: jax.Array, side: Arrays) -> jax.Array:
+    """With zeros for those that are absent. A weight of 0 would not keep a NaN out of a product."""
+    if "present" not in side:
+        return vectors
+    vectors, present = sharding.alike([vectors, side["present"]])
+    return jnp.where(present[:, None], vectors, jnp.zeros((), vectors.dtype))

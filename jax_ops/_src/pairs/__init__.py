@@ -3,7 +3,7 @@
 from jax_ops._src.pairs.builder import Emit
 from jax_ops._src.pairs.partials import logsumexp
 from jax_ops._src.pairs.primitive import run
-from jax_ops._src.pairs.program import Best, Product, Read, Side, Sink, Softmax, Sum, Term
+from jax_ops._src.pairs.program import Best, Product, Read, Side, Sink, Softmax, Storage, Sum, Term
 from jax_ops._src.pairs.tangents import as_stored
 from jax_ops._src.pairs.tracing import Formula, Traced, formula
 
@@ -16,6 +16,7 @@ __all__ = [
     "Side",
     "Sink",
     "Softmax",
+    "Storage",
     "Sum",
     "Term",
     "Traced",

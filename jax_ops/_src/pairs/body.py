@@ -8,7 +8,7 @@ import numpy as np
 
 from jax_ops._src.core.checks import DType
 from jax_ops._src.core.signature import Arrays
-from jax_ops._src.pairs import elementwise, graph
+from jax_ops._src.pairs import elementwise, graph, tables
 from jax_ops._src.pairs.graph import Equation, Graph, Value
 from jax_ops._src.pairs.job import Job
 from jax_ops._src.pairs.program import ANCHORS, SHORT_VECTOR, Distance, Dot, Input, Read, Sum
@@ -30,7 +30,7 @@ def words_for(job: Job) -> Words:
 
 class Body:
     """The mask and the weights of a job. `product` gives the dot product or the distance of vectors
-    that are longer than `longest`."""
+    that are longer than `longest`, and `element` may give an operand's one element for a pair."""
 
     def __init__(
         self,
@@ -39,13 +39,18 @@ class Body:
         prefers_exp2: bool,
         product: Callable[["Body", Dot | Distance], Scalar],
         longest: int = SHORT_VECTOR,
+        element: Callable[["Body", str], Scalar | None] = lambda *_: None,
     ) -> None:
-        self._longest = longest
+        self._longest, self._element = longest, element
         self.job, self.scalars, self._product = job, Scalars(), product
         self._elementwise = elementwise.Elementwise(self.scalars, words, prefers_exp2)
         self._operations = 0
         self.common_factors: dict[str, list[float]] = {}
-        inputs = [self._input(each) for each in job.program.inputs]
+        only_looked_up = tables.only_looked_up(job.program.body)
+        inputs: list[Any] = [
+            each if value in only_looked_up else self._input(each)
+            for each, value in zip(job.program.inputs, job.program.body.inputs, strict=True)
+        ]
         mask, *weights = self._evaluated(job.program.body, inputs)
         self._weights = [list(weight.flat) for weight in weights]
         self.mask: Scalar = mask.item()
@@ -66,17 +71,24 @@ class Body:
     def total(self, terms: Sequence[Scalar]) -> Scalar:
         return functools.reduce(functools.partial(self.scalars.apply, "add"), terms)
 
-    def without_common_factors(self, sink: Sum, with_values: bool) -> list[Scalar]:
+    def without_common_factors(self, sink: Sum) -> list[Scalar]:
         """What a sum adds for each pair, less the numbers that can as well multiply the total."""
         terms = []
         for term in sink.terms:
             own = self.weights(term.weight)
-            if with_values and term.values:
+            if term.values:
                 own = [self.scalars.apply("mul", *own, x) for x in self.vector(term.values)]
             terms.append(own)
         split = [self.scalars.factors(self.total(own)) for own in zip(*terms, strict=True)]
         self.common_factors[sink.name] = [number for number, _ in split]
         return [rest or self.scalars.number(1) for _, rest in split]
+
+    def weights_of_terms(self, sink: Sum) -> list[Scalar]:
+        """The one weight of each term, divided by the first one's number."""
+        split = [self.scalars.factors(*self.weights(term.weight)) for term in sink.terms]
+        common, one = split[0][0], self.scalars.number(1)
+        self.common_factors[sink.name] = [common]
+        return [self.scalars.apply("mul", rest or one, number / common) for number, rest in split]
 
     def times_common_factors(self, found: Arrays) -> Arrays:
         return found | {
@@ -92,7 +104,8 @@ class Body:
 
     def _input(self, read: Input) -> _Array:
         if isinstance(read, Read):
-            return np.array(self.vector(read.operand))
+            element = self._element(self, read.operand)
+            return np.array([element] if element else self.vector(read.operand))
         if isinstance(read, Distance):
             is_long = self.job.operands[read.row].shape[-1] > self._longest
             return np.array(self._product(self, read) if is_long else self._distance(read))
@@ -134,6 +147,8 @@ class Body:
             kind = elementwise.kind_of(like.dtype)
             if like.size > MOST_OPERATIONS:
                 self._count(like.size)
+            if isinstance(arrays[0] if arrays else None, Read):
+                return [np.asarray(self._looked_up(arrays[0], arrays[1].item(), kind))]
             if name == "iota":
                 places = np.indices(like.shape)[params["dimension"]]
                 return [_each(functools.partial(self.scalars.number, kind=kind), places)]
@@ -142,6 +157,10 @@ class Body:
             return [np.asarray(self._computed(equation, *arrays))]
         except Unsupported as reason:
             raise Unsupported(f"{reason}, at {equation.line}") from None
+
+    def _looked_up(self, table: Any, place: Scalar, kind: Kind) -> Scalar:
+        self._count(1)
+        return self.scalars.look_up(table.operand, self.job.sides[table.operand].bits, place, kind)
 
     def _computed(self, equation: Equation, *arrays: _Array) -> _Array:
         name, params, like = equation.name, equation.params, equation.outputs[0]
@@ -259,7 +278,7 @@ def _moved(name: str, params: Mapping[str, Any], shape: Any, *arrays: _Array) ->
 def _window(starts: Sequence[_Array], sizes: Sequence[int], shape: Sequence[int]) -> Any:
     numbers = [start.item().value for start in starts]
     if None in numbers:
-        raise Unsupported("it looks a value up in a table")
+        raise Unsupported("it takes a long slice at a place that differs between pairs")
     firsts = np.clip(numbers, 0, np.subtract(shape, sizes))
     return _index(firsts, firsts + sizes)
 

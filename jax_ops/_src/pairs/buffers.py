@@ -19,10 +19,11 @@ class Buffers:
 
     def __init__(self, job: Job) -> None:
         self._job, self._rank = job, len(job.batch)
-        self._inner = min(job.program.inner_axes, self._rank)
+        self._inner = min(job.program.storage.inner_axes, self._rank)
         self._operands: Arrays = {}
         self._results: dict[str, Shaped] = {}
         self._moved: set[str] = set()
+        self._zeroed: dict[str, Shaped] = {}
         self.strides: list[list[int]] = []
 
     def add(self, name: str, dtype: DType) -> None:
@@ -50,10 +51,18 @@ class Buffers:
         self._operands[name] = _in_order(array, order).astype(dtype)
         self.strides.append([*batch, step, 0] if side is Side.ROW else [*batch, 0, step])
 
-    def add_result(self, name: str, like: Shaped, dtype: DType | None = None) -> None:
-        """Its first axis is the splits."""
+    def add_counters(self, name: str, shape: Shape, words: int) -> None:
+        """An operand of zeros, which the kernel adds to. `call` returns it, and appends a buffer
+        for that. Each element is this many uint32."""
+        self._operands[name] = self._zeroed[name] = jnp.zeros((*shape, words), jnp.uint32)
+        self.strides.append([*_dense_strides(shape)[: self._rank], 0, 0])
+
+    def add_result(
+        self, name: str, like: Shaped, dtype: DType | None = None, is_vector: bool = True
+    ) -> None:
+        """Its first axis is the partials."""
         order, strides = [*range(len(like.shape))], _dense_strides(like.shape)
-        if not is_short(like.shape[-1]):
+        if is_vector and not is_short(like.shape[-1]):
             order, strides = self._own_order(like.shape)
             self._moved.add(name)
         shape = [like.shape[axis] for axis in order]
@@ -72,7 +81,10 @@ class Buffers:
         self.strides.append([0] * (self._rank + 2))
 
     def call(self, **attributes: Any) -> Arrays:
-        found = native.call("pairs", self._operands, self._results, **attributes)
+        in_place = {name: f"final_{name}" for name in self._zeroed}
+        results = self._results | {in_place[name]: like for name, like in self._zeroed.items()}
+        found = native.call("pairs", self._operands, results, in_place=in_place, **attributes)
+        found |= {name: found[final] for name, final in in_place.items()}
 
         def moved_back(splits: jax.Array) -> jax.Array:
             if splits.shape[0] > 1:

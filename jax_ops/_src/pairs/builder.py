@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from jax_ops._src.pairs.graph import Graph
-from jax_ops._src.pairs.program import Input, Program, Side, Sink, Term, input_type
+from jax_ops._src.pairs.program import Input, Program, Side, Sink, Storage, Term, input_type
 
 Emit = Callable[[jax.Array], int]
 """Makes a value one of the body's outputs, and gives its number."""
@@ -60,7 +60,7 @@ class Builder(Operands):
         inputs: Iterable[Input],
         write: Callable[[Mapping[Input, jax.Array], Emit], tuple[Any, Sequence[Sink]]],
         selection: str | None = None,
-        inner_axes: int = 0,
+        storage: Storage = Storage(),  # noqa: B008  It is frozen.
     ) -> Program:
         """`write` is traced with one pair's inputs, and gives the mask and the sinks."""
         sinks: list[Sink] = []
@@ -77,6 +77,4 @@ class Builder(Operands):
             return [mask, *weights]
 
         formula = self.formula(inputs, body)
-        return dataclasses.replace(formula, selection=selection, inner_axes=inner_axes).keeping(
-            sinks
-        )
+        return dataclasses.replace(formula, selection=selection, storage=storage).keeping(sinks)

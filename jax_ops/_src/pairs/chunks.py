@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_ops._src.core import layout, native
+from jax_ops._src.core import layout
 from jax_ops._src.core.signature import Arrays, Axes, Labels, Shaped
 from jax_ops._src.pairs import footprint, partials
 from jax_ops._src.pairs.dense import Dense
@@ -29,13 +29,12 @@ def run(
     """The partials of all the sinks. The platform is None if it is not known."""
     axes = program.signature().axes(operands, types)
     is_gpu = platform not in (None, "cpu")
-    rounds = platform is not None and native.runs_gpu_kernels(platform)
     budget = min(BUDGET_BYTES, CPU_BUDGET_BYTES) if platform == "cpu" else BUDGET_BYTES
     pair_bytes = footprint.bytes_for_each_pair(program, operands, fuses=is_gpu)
     lengths = _lengths(axes, program, max(budget // pair_bytes, 1)) if pair_bytes else {}
 
     def of_chunk(chunk: Arrays, shapes: Mapping[str, Shaped], anchors: bool) -> Arrays:
-        dense = Dense(program, chunk, rounds, anchors)
+        dense = Dense(program, chunk, platform, anchors)
         return {n: a for sink in program.sinks for n, a in dense.partials(sink, shapes).items()}
 
     empty = {n: a for sink in program.sinks for n, a in partials.identity(sink, types).items()}

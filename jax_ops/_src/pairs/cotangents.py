@@ -103,7 +103,7 @@ def transposed(
         return mask, [sink(name) for name in found]
 
     inputs = [*program.inputs, *(each for own in seeds.values() for each in own)]
-    return builder.program(inputs, write, program.selection, program.inner_axes), builder.operands
+    return builder.program(inputs, write, program.selection, program.storage), builder.operands
 
 
 def _transposed_input(read: Input, linear: Container[str]) -> Iterator[tuple[str, int, Term]]:

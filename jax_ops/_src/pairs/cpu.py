@@ -13,7 +13,7 @@ from jax_ops._src.pairs.body import Body, words_for
 from jax_ops._src.pairs.buffers import Buffers
 from jax_ops._src.pairs.graph import COLUMN, PAIR, ROW
 from jax_ops._src.pairs.job import Job
-from jax_ops._src.pairs.program import Best, Distance, Dot, Product, Sink, Softmax, Sum
+from jax_ops._src.pairs.program import Best, Distance, Dot, Product, Side, Sink, Softmax, Sum
 from jax_ops._src.pairs.scalars import OPCODES, Kind, Scalar, Words, needed_for
 
 _VECTORS, _COLUMNS, _MAPPED_SIDE = native.extension.pairs_cpu_tile
@@ -52,7 +52,7 @@ def run(job: Job) -> Arrays:
     splits = -(-job.columns // split_columns)
     results = job.result_types(splits, words.floats)
 
-    has_map = tile_map.can_be_made(body.mask)
+    has_map = tile_map.can_be_made(job, body.mask)
     maps = [tile_map.tile_map(job, body.mask, words, _MAPPED_SIDE, _MAPPED_SIDE)] if has_map else []
     code = _Assembler(body, words, steps, [*maps, *results])
     buffers = Buffers(job)
@@ -62,6 +62,7 @@ def run(job: Job) -> Arrays:
         buffers.add(name, np.dtype(np.uint32))
     for name, like in results.items():
         buffers.add_result(name, like)
+    present = job.program.present(Side.COLUMN)
     found = buffers.call(
         rows=job.rows,
         columns=job.columns,
@@ -70,6 +71,7 @@ def run(job: Job) -> Arrays:
         vectors=code.vectors,
         is_double=is_wide,
         tile_map=len(code.operands) if has_map else -1,
+        present=[*code.operands].index(present) if present else -1,
         extents=np.array(job.batch, np.int64),
         strides=np.ravel(buffers.strides).astype(np.int64),
         code=np.array(code.for_each_task + code.for_each_tile, np.int64).ravel(),
@@ -93,7 +95,8 @@ def _steps(body: Body, sink: Sink) -> list[_Step]:
         return scalars.settled(scalars.select(body.mask, weight, otherwise))
 
     if isinstance(sink, Sum):
-        weights = [masked(weight, 0) for weight in body.without_common_factors(sink, False)]
+        own = body.weights_of_terms(sink) if values else body.without_common_factors(sink)
+        weights = [masked(weight, 0) for weight in own]
         if values:
             return [_Step("weighted_sum", weights, (sink.name, values), [width], width)]
         return [
@@ -159,6 +162,8 @@ class _Assembler:
                 f"read_{x.kind.name.lower()}",
                 [self._buffers[x.detail[0]], x.detail[1]],
             )
+        elif opcode == "look_up":
+            details = [self._buffers[x.detail[0]]]
         elif opcode in ("dot", "distance"):
             row, column, scales = (self._buffers[name] for name in x.detail)
             length = self._body.job.operands[x.detail[0]].shape[-1]
@@ -205,7 +210,7 @@ def _operands_of(each: Scalar | _Step) -> Sequence[str | None]:
         return each.buffers[1:]
     if each.operation in ("dot", "distance"):
         return each.detail
-    return each.detail[:1] if each.operation == "read" else ()
+    return each.detail[:1] if each.operation in ("read", "look_up") else ()
 
 
 def _bits(number: Scalar, words: Words) -> int:

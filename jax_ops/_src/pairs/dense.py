@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_ops._src.core import checks, layout, ranking
+from jax_ops._src.core import checks, layout, native, ranking
 from jax_ops._src.core.numerics import row_sum
 from jax_ops._src.core.scatter import segment_sum
 from jax_ops._src.core.signature import Arrays, Shape, Shaped
@@ -37,10 +37,12 @@ _HIGHEST = jax.lax.Precision.HIGHEST
 class Dense:
     """Its arrays have the leading axes, then rows, then columns, any of which may broadcast."""
 
-    def __init__(self, program: Program, operands: Arrays, rounds: bool, anchors: bool) -> None:
-        """With `rounds`, products that need not be exact round their operands as kernels do. With
-        `anchors`, a row or a column counts only if its anchor is True."""
-        self._program, self._operands, self._rounds = program, operands, rounds
+    def __init__(
+        self, program: Program, operands: Arrays, platform: str | None, anchors: bool
+    ) -> None:
+        """With `anchors`, a row or a column counts only if its anchor is True."""
+        self._program, self._operands, self._platform = program, operands, platform
+        self._rounds = platform is not None and native.runs_gpu_kernels(platform)
         rows, columns = (operands[program.anchor(side)] for side in (Side.ROW, Side.COLUMN))
         self._rank = rows.ndim - 2
         self._columns = columns.shape[-2]
@@ -145,28 +147,56 @@ class Dense:
             for axis, size in enumerate(weight.shape)
         ]
         weight = jnp.broadcast_to(weight, full)
+        if term.place is not None:
+            return self._placed(sink, weight, self._output(term.place), summed)
         if self._chosen is not None:
             if term.values:
                 weight = weight[..., None] * self._spread(term.values).astype(weight.dtype)
             if sink.side is Side.COLUMN:
-                return self._scattered(weight, summed)
+                return self._scattered(weight, summed, [self._chosen_columns()])
         elif term.values:
             weight = weight if sink.side is Side.ROW else weight.mT
-            return _times_values(weight, self._operands[term.values], term.exact, summed)
+            return _times_values(weight, self._values(term.values), term.exact, summed)
         reduced = [self._rank + i for i, axis in enumerate("mn") if axis not in sink.side.value]
         total = weight.sum((*summed, *reduced), keepdims=True).squeeze(reduced)
         return total.swapaxes(-2, -3) if sink.side is Side.TRANSPOSED else total
 
-    def _scattered(self, weight: jax.Array, summed: Sequence[int]) -> jax.Array:
+    def _values(self, name: str) -> jax.Array:
+        values, present = self._operands[name], self._program.present(self._program.sides[name])
+        return jnp.where(self._operands[present], values, 0) if present else values
+
+    def _chosen_columns(self) -> tuple[jax.Array, int]:
         assert self._chosen is not None
+        return self._chosen.clip(0, self._columns - 1), self._columns
+
+    def _placed(
+        self, sink: Sum, weight: jax.Array, place: jax.Array, summed: Sequence[int]
+    ) -> jax.Array:
+        weight = jnp.broadcast_to(weight, jnp.broadcast_shapes(weight.shape, place.shape))
+        # Members that share their places are cheaper to sum than to scatter.
+        weight = weight.sum([axis for axis in summed if place.shape[axis] == 1], keepdims=True)
+        indices = [(layout.places(weight.shape, -2), self._pairs[0])] * (sink.side is Side.ROW)
+        if sink.side is Side.COLUMN:
+            every = (layout.places(weight.shape, -1), self._columns)
+            indices = [every if self._chosen is None else self._chosen_columns()]
+        return self._scattered(weight[..., None], summed, [*indices, (place, sink.width)])[..., 0]
+
+    def _scattered(
+        self, weight: jax.Array, summed: Sequence[int], indices: Sequence[tuple[jax.Array, int]]
+    ) -> jax.Array:
+        """After the batch, the result has an axis for each of `indices`, of the length with it."""
         *pairs, width = weight.shape
         leading = [1 if axis in summed else size for axis, size in enumerate(pairs[:-2])]
         places = [
             layout.places(tuple(pairs), axis) * int(size != 1) for axis, size in enumerate(leading)
         ]
-        places.append(jnp.broadcast_to(self._chosen, pairs).clip(0, self._columns - 1))
-        flat = tuple(index.ravel() for index in places)
-        return segment_sum(weight.reshape(math.prod(pairs), width), flat, (*leading, self._columns))
+        flat = tuple(
+            jnp.broadcast_to(i, pairs).ravel() for i in (*places, *(i for i, _ in indices))
+        )
+        shape, rows = (*leading, *(n for _, n in indices)), weight.reshape(math.prod(pairs), width)
+        if self._platform == "cpu":  # There XLA's own scatter adds in order.
+            return jnp.zeros((*shape, width), rows.dtype).at[flat].add(rows)
+        return segment_sum(rows, flat, shape)
 
     def _softmax(self, sink: Softmax) -> Arrays:
         scores, limits = self._weight(sink.term, -jnp.inf), jnp.finfo(sink.dtype)
@@ -177,7 +207,7 @@ class Dense:
         weights = jnp.exp(scores - maximum)
         found = {sink.maximum: maximum, sink.total: row_sum(weights)[..., None]}
         if sink.term.values:
-            values = self._operands[sink.term.values]
+            values = self._values(sink.term.values)
             found[sink.name] = _times_values(weights, values, sink.term.exact, ())
         return found
 

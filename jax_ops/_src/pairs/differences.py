@@ -87,9 +87,7 @@ class _Expansion:
         inputs = [each for each in program.inputs if each not in crosses]
         inputs += [each for own in self._summands.values() for each in own]
         inputs += self._is_positive.values()
-        self.program = self.builder.program(
-            inputs, self._write, program.selection, program.inner_axes
-        )
+        self.program = self.builder.program(inputs, self._write, program.selection, program.storage)
 
     def finished(self, found: Arrays) -> Arrays:
         for sink, name, vectors in self._factors:

@@ -19,6 +19,7 @@ from jax_ops._src.pairs.scalars import (
     Scalars,
     Unsupported,
     Words,
+    needed_for,
 )
 
 _SYNONYMS = {"add_any": "add", **{name: f"bitwise_{name}" for name in ("and", "or", "xor")}}
@@ -132,6 +133,8 @@ class Elementwise:
             return apply("exp2", apply("mul", x[0], 1 / math.log(2)))
         if name == "exp2" and not self._prefers_exp2:
             return apply("exp", apply("mul", x[0], math.log(2)))
+        if name == "tanh" and not self._scalars.rough.isdisjoint(needed_for(x)):
+            return apply("rough_tanh", x[0])
         if name == "fmuladd":
             return apply("add", apply("mul", x[0], x[1]), x[2])
         if name == "polynomial":  # Its coefficients start with the constant.

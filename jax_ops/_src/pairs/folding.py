@@ -18,27 +18,35 @@ from jax_ops._src.pairs import graph
 from jax_ops._src.pairs.program import ANCHORS, Dot, Program, Side, Sink, Softmax, Sum, is_short
 
 Run = Callable[[Program, Arrays], Arrays]
-_MANY_ROWS = 1024
+_MANY_ROWS, _MANY_COLUMNS = 1024, 128
 """They fill their tiles as they are, and folding may copy them."""
 _LINEAR = {"add", "add_any", "sub", "neg", "reduce_sum", "convert_element_type"}
 _LINEAR |= {"broadcast_in_dim", "reshape", "squeeze"}
 
 
-def folded(run: Run, program: Program, operands: Arrays, axis: int = 0) -> Arrays:
-    """The same as `run`, for a program with sinks of rows, and anchors that are all True."""
+def folded(
+    run: Run, sums_members: bool, program: Program, operands: Arrays, axis: int = 0
+) -> Arrays:
+    """The same as `run`, for a program with sinks of rows, and anchors that are all True. With
+    `sums_members`, `run` holds no result for each member that a sink sums over."""
     rank = operands[program.anchor(Side.ROW)].ndim - 2
     if axis == rank:
         return run(program, operands)
-    fold = _Fold(functools.partial(folded, run, axis=axis + 1), program, operands, axis)
-    rows = operands[program.anchor(Side.ROW)].shape[-2]
+    fold = _Fold(
+        functools.partial(folded, run, sums_members, axis=axis + 1), program, operands, axis
+    )
+    rows, columns = (operands[program.anchor(side)].shape[-2] for side in (Side.ROW, Side.COLUMN))
     summing = [sink for sink in program.sinks if axis - rank in sink.summed]
     others = [sink for sink in program.sinks if sink not in summing]
     if fold.having and summing:
         own = _Fold(fold.then, program.keeping(summing), operands, axis)
         if own.suits_dots():
-            rest = folded(run, program.keeping(others), operands, axis) if others else {}
+            rest = (
+                folded(run, sums_members, program.keeping(others), operands, axis) if others else {}
+            )
             return own.into_dots() | rest
-        if not others and fold.suits(Side.COLUMN):
+        is_needless = sums_members and columns >= _MANY_COLUMNS
+        if not others and not is_needless and fold.suits(Side.COLUMN):
             return fold.into(Side.COLUMN)
     elif fold.having and rows < _MANY_ROWS and fold.suits(Side.ROW):
         return {n: _parted(a, axis, -2, fold.size) for n, a in fold.into(Side.ROW).items()}

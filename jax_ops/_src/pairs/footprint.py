@@ -11,6 +11,8 @@ from jax_ops._src.pairs.graph import PAIR, Graph, Value
 from jax_ops._src.pairs.program import Best, Distance, Dot, Program, Read, Side, Sum
 
 _FUSED = {*elementwise.NAMES, "broadcast_in_dim", "reshape", "squeeze"}
+_SORT_BYTES = 64
+"""For a weight that is scattered, with its keys and their sorted copies."""
 _UNKNOWN_LENGTH = 256
 """Stands for a symbolic one."""
 
@@ -37,6 +39,9 @@ def bytes_for_each_pair(program: Program, operands: Mapping[str, Shaped], fuses:
             continue
         is_stored = program.selection or len(sink.side.value) == 2
         for term in sink.terms:
+            if term.place is not None:
+                total += _SORT_BYTES
+                continue
             length = width if is_stored or not (term.values or fuses) else 1
             copies = 4 if isinstance(sink, Best) or program.selection else 2
             total += copies * length * sink.dtype.itemsize

@@ -52,12 +52,17 @@ def for_dot(
     ]
 
 
-def for_values(values: jax.Array, exact: bool, inner_axes: int) -> tuple[Scaled, jax.Array | None]:
-    """As `Values` in device/products.h has them, and what must multiply each result's vector."""
+def for_values(
+    values: jax.Array, exact: bool, inner_axes: int, summed: Sequence[int]
+) -> tuple[Scaled, jax.Array | None]:
+    """As `Values` in device/products.h has them, and what must multiply each result's vector. The
+    kernel sums over the `summed` axes of the batch, so that is the same along them."""
     if is_native(values) and not exact:
         return as_they_are(values)[0], None
     axis = -2 - inner_axes
-    sizes = _feature_sizes(values := _joined([values], axis), {axis})
+    place = values.ndim + axis
+    shared = {place, *(each + (each >= place) for each in summed)}
+    sizes = _feature_sizes(values := _joined([values], axis), shared)
     scaled, unit = _normalized(values * (1 / sizes))
     if exact:
         boxes = padded(scaled, BOX).reshape(*values.shape[:-1], -1, BOX)

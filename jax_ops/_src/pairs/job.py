@@ -1,6 +1,7 @@
-"""One launch of a kernel: a program whose sinks are all of rows, with its operands."""
+"""One launch of a kernel: a program with no sinks of columns, with its operands."""
 
 import math
+from collections.abc import Container, Sequence
 
 import jax
 import numpy as np
@@ -9,7 +10,7 @@ from jax_ops._src.core.checks import DType
 from jax_ops._src.core.signature import Arrays, Shape, Shaped
 from jax_ops._src.pairs import partials
 from jax_ops._src.pairs.builder import Operands
-from jax_ops._src.pairs.program import Program, Side
+from jax_ops._src.pairs.program import Dot, Program, Side, is_short, is_table
 
 _PARTIALS_BYTES = 64 << 20
 
@@ -17,35 +18,61 @@ _PARTIALS_BYTES = 64 << 20
 class Job(Operands):
     """A back end adds to the operands those that it derives from them."""
 
-    def __init__(self, program: Program, operands: Arrays, is_padded: bool) -> None:
+    def __init__(
+        self,
+        program: Program,
+        operands: Arrays,
+        platform: str,
+        is_padded: bool,
+        summed: Sequence[int] = (),
+    ) -> None:
+        """The kernel itself sums over the `summed` axes of the batch, which are negative."""
         super().__init__(program.sides, operands)
-        self.program, self.is_padded = program, is_padded
+        self.program, self.platform, self.is_padded = program, platform, is_padded
         anchors = [operands[program.anchor(side)] for side in (Side.ROW, Side.COLUMN)]
         self.rows, self.columns = (anchor.shape[-2] for anchor in anchors)
         rank = anchors[0].ndim - 2
         read = program.reads(term for sink in program.sinks for term in sink.terms)
         self.batch: Shape = np.broadcast_shapes(*(operands[name].shape[:rank] for name in read))
-        self.members = math.prod(self.batch)
+        self.summed = [rank + axis for axis in summed]
+        self.summands = math.prod(self.batch[axis] for axis in self.summed)
+        self.members = math.prod(self.batch) // self.summands
+        """How many have results of their own."""
+        self._with_partials = [sink for sink in program.sinks if not is_table(sink)]
+
+    @property
+    def has_long_dots(self) -> bool:
+        dots = (each for each in self.program.inputs if isinstance(each, Dot))
+        return any(not is_short(self.operands[n].shape[-1]) for each in dots for n in each.rows)
+
+    def batch_without(self, axes: Container[int]) -> Shape:
+        return tuple(1 if axis in axes else size for axis, size in enumerate(self.batch))
 
     def splits(self, longest: int) -> range:
-        """How many the columns may be cut into. As memory allows, none is longer than `longest`,
+        """How many partials there may be. As memory allows, none has more columns than `longest`,
         past which a sum in float32 would show its rounding."""
-        sinks = self.program.sinks
-        row_bytes = sum(n * dtype.itemsize for s in sinks for n, dtype in s.results.values())
-        most = max(_PARTIALS_BYTES // (self.members * self.rows * row_bytes), 1)
+        types = self.result_types(1, np.dtype(np.float32)).values()
+        size = sum(math.prod(like.shape) for like in types) * max(
+            sink.dtype.itemsize for sink in self.program.sinks
+        )
+        most = max(_PARTIALS_BYTES // max(size, 1), 1)
         return range(min(-(-self.columns // longest), most), most + 1)
 
-    def result_types(self, splits: int, floats: DType) -> dict[str, Shaped]:
-        """The partials of each split, in the kernel's own type of float."""
+    def result_types(self, partials: int, floats: DType) -> dict[str, Shaped]:
+        """In the kernel's own type of float. A result over pairs has its columns as its vector."""
+        leading = (partials, *self.batch_without(self.summed), self.rows)
         return {
             name: jax.ShapeDtypeStruct(
-                (splits, *self.batch, self.rows, width), dtype if dtype == np.int32 else floats
+                (*leading, self.columns if sink.side is Side.PAIR else width),
+                dtype if dtype == np.int32 else floats,
             )
-            for sink in self.program.sinks
+            for sink in self._with_partials
             for name, (width, dtype) in sink.results.items()
         }
 
     def merged(self, found: Arrays) -> Arrays:
         return {
-            n: a for sink in self.program.sinks for n, a in partials.merged(sink, found).items()
+            name: array[..., None] if sink.side is Side.PAIR else array
+            for sink in self._with_partials
+            for name, array in partials.merged(sink, found).items()
         }

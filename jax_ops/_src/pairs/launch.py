@@ -8,7 +8,9 @@ import dataclasses
 import functools
 import logging
 import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +19,18 @@ from jax_ops._src.core import native
 from jax_ops._src.core.signature import Arrays, Shaped
 from jax_ops._src.pairs import chunks, cpu, folding, gpu
 from jax_ops._src.pairs.job import Job
-from jax_ops._src.pairs.program import Program, Side, Sink, Softmax, Sum, Term, is_short, unrounded
+from jax_ops._src.pairs.program import (
+    Program,
+    Side,
+    Sink,
+    Softmax,
+    Sum,
+    Term,
+    is_short,
+    is_table,
+    rounded_to,
+    unrounded,
+)
 from jax_ops._src.pairs.scalars import Unsupported
 
 avoids_small_kernels = True
@@ -30,18 +43,22 @@ def run(
     program: Program, operands: Arrays, types: Mapping[str, Shaped], platform: str, is_padded: bool
 ) -> Arrays:
     """The partials of all the sinks."""
-    of_side = {side: [sink for sink in program.sinks if sink.side is side] for side in Side}
+    on_gpu = native.runs_gpu_kernels(platform)
+    of_side: dict[Side, list[Sink]] = {side: [] for side in Side}
+    for sink in program.sinks:
+        is_of_rows = len(sink.side.value) < 2 and not is_table(sink)
+        if is_of_rows or (on_gpu and gpu.takes(program, sink, types[sink.name])):
+            of_side[sink.side].append(sink)
     # A sum over all pairs is that of either side's sums.
     host = Side.COLUMN if of_side[Side.COLUMN] and not of_side[Side.ROW] else Side.ROW
-    of_side[host] += of_side[Side.CONSTANT]
+    of_side[host] += of_side.pop(Side.CONSTANT)
     found: Arrays = {}
-    for side in (Side.ROW, Side.COLUMN):
-        if of_side[side] and not program.selection:
-            own = program.keeping(of_side[side])
+    for side, sinks in of_side.items():
+        if sinks and not program.selection:
+            own = program.keeping(sinks)
+            own = own if side in (Side.ROW, Side.PAIR) else own.exchanged()
             try:
-                found |= _of_rows(
-                    own if side is Side.ROW else own.exchanged(), operands, platform, is_padded
-                )
+                found |= _of_rows(own, operands, platform, is_padded)
             except Unsupported as reason:
                 _log.debug("A formula over pairs runs as plain JAX, because %s.", reason)
     found = {name: jnp.broadcast_to(array, types[name].shape) for name, array in found.items()}
@@ -52,41 +69,52 @@ def run(
 
 
 def _of_rows(program: Program, operands: Arrays, platform: str, is_padded: bool) -> Arrays:
-    pieces = {sink.name: _with_one_product(sink) for sink in program.sinks}
+    on_gpu = native.runs_gpu_kernels(platform)
+    pieces = {sink.name: _with_one_accumulator(sink, operands, platform) for sink in program.sinks}
     simple = program.keeping(piece for own in pieces.values() for piece in own)
     launch = functools.partial(_launch, platform, is_padded)
-    found = launch(simple, operands) if is_padded else folding.folded(launch, simple, operands)
+    if not is_padded and all(sink.side is Side.ROW for sink in simple.sinks):
+        launch = functools.partial(folding.folded, launch, on_gpu)
+    found = launch(simple, operands)
     for sink in program.sinks:
         if isinstance(sink, Sum):
             first, *rest = (found.pop(piece.name) for piece in pieces[sink.name])
             total = sum(rest, first)
-            found[sink.name] = total.sum(-2) if sink.side is Side.CONSTANT else total
+            found[sink.name] = total if sink.side is pieces[sink.name][0].side else total.sum(-2)
     return found
 
 
-def _with_one_product(sink: Sink) -> Sequence[Sink]:
-    """Sinks whose sum this one is, and which have one term with values or none."""
+def _with_one_accumulator(sink: Sink, operands: Arrays, platform: str) -> Sequence[Sink]:
+    """Sinks whose sum this one is. Only a GPU adds up several terms that have values."""
     if not isinstance(sink, Sum):
         return [sink]
-    groups: list[tuple[Term, ...]] = [(term,) for term in sink.terms if term.values]
-    groups.append(tuple(term for term in sink.terms if not term.values))
+    groups: dict[Any, list[Term]] = defaultdict(list)
+    for term in sink.terms:
+        on_gpu = native.runs_gpu_kernels(platform)
+        shared = on_gpu and gpu.accumulator_of(sink, term, operands, platform)
+        groups[shared or (term.values and term)].append(term)
+    side = Side.ROW if sink.side is Side.CONSTANT and not is_table(sink) else sink.side
     pieces = [
-        dataclasses.replace(sink, name=f"{sink.name}_{number}", side=Side.ROW, terms=terms)
-        for number, terms in enumerate(filter(None, groups))
+        dataclasses.replace(sink, name=f"{sink.name}_{number}", side=side, terms=tuple(terms))
+        for number, terms in enumerate(groups.values())
     ]
-    return pieces if len(pieces) == 1 else [*map(unrounded, pieces)]
+    return pieces if len(pieces) == 1 and side is sink.side else [*map(unrounded, pieces)]
 
 
 def _launch(platform: str, is_padded: bool, program: Program, operands: Arrays) -> Arrays:
-    job, on_gpu = Job(program, operands, is_padded), native.runs_gpu_kernels(platform)
-    if avoids_small_kernels and not _fills_tiles(job, on_gpu):
+    job, on_gpu = Job(program, operands, platform, is_padded), native.runs_gpu_kernels(platform)
+    # Without a kernel, a table's sum must sort the pairs.
+    if (
+        avoids_small_kernels
+        and not _fills_tiles(job, on_gpu)
+        and not any(map(is_table, program.sinks))
+    ):
         raise Unsupported("it has too few pairs for a kernel to win")
-    parts = gpu.run(job, platform) if on_gpu else cpu.run(job)
+    parts = gpu.run(job) if on_gpu else cpu.run(job)
     found: Arrays = {}
     for sink in program.sinks:
         own = {name: parts[name] for name in sink.results}
-        if sink.summed:
-            axes = [axis - 2 for axis in sink.summed]
+        if axes := [len(job.batch) + axis for axis in sink.summed]:
             own = {sink.name: own[sink.name].sum(axes, keepdims=True)}
         found |= _in_own_type(sink, own)
     return found
@@ -99,6 +127,13 @@ def _fills_tiles(job: Job, on_gpu: bool) -> bool:
         has_products = not all(is_short(array.shape[-1]) for array in job.operands.values())
         if has_products and job.columns >= 1024 and job.members * job.columns >= 1 << 18:
             return True  # However few the rows, reading the columns is then most of the work.
+        if (
+            has_products
+            and job.rows >= 1024
+            and job.members * job.rows >= 1 << 18
+            and any(map(rounded_to, job.program.sinks))
+        ):
+            return True  # Or writing the rows' results is, which XLA would first hold in float32.
         return job.rows >= 16 and job.columns >= 16 and pairs >= 1 << 22 + has_products
     return job.rows >= 16 and job.columns >= 4 and pairs >= 1 << 12
 

@@ -1,34 +1,67 @@
-"""Chooses a GPU's main loop and its tile for a formula, and shares the work among blocks."""
+"""Chooses a GPU's main loop and its tile for a formula."""
 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from jax_ops._src.compiler import Chip
 from jax_ops._src.pairs.halves import BOX
-from jax_ops._src.pairs.job import Job
 from jax_ops._src.pairs.printer import Formula, Type
-from jax_ops._src.pairs.program import ROWS, Best, Side, Sink, Softmax, Sum
+from jax_ops._src.pairs.program import Best, Side, Sink, Softmax, Sum, Term, is_short, is_table
 from jax_ops._src.pairs.scalars import Scalar, Unsupported
 
 _QUICK = {"add", "sub", "mul", "multiply_add", "abs", "max", "min", "eq", "ne", "lt", "le"}
 _SPECIAL = {"exp2": 1, "sqrt": 1, "rsqrt": 1, "div": 4, "floor": 1, "ceil": 1, "round_to_even": 1}
-_SPECIAL |= {"tanh": 12, "logistic": 6}
+_SPECIAL |= {"tanh": 12, "rough_tanh": 1, "logistic": 6}
 _LONGEST_LOOP = 1500
 """In instructions. More would miss their cache, and take long to compile."""
 _LONGEST_BODY = 8192
-_LONGEST_SPLIT = 1 << 15
 _BOX_BYTES = 2 * BOX
-_WARPGROUP_TILES = {
-    (4, 32): 112,
-    (3, 32): 150,
-    (4, 16): 130,
-    (2, 32): 240,
-    (3, 16): 210,
-    (2, 16): 0,
+_LONGEST_RING = 16
+
+
+class Shape(NamedTuple):
+    """Of Hopper's loop."""
+
+    groups: int
+    columns: int
+    """Of a thread."""
+    resident: int = 1
+    overlaps: bool = False
+
+    @property
+    def registers(self) -> int:
+        """Of a thread that multiplies, as device/loops/warpgroups.h shares them out."""
+        total = 512 // self.resident // (self.groups + 1) // 8 * 8 * (self.groups + 1)
+        return (total - (40 if self.groups * self.resident == 2 else 32)) // self.groups // 8 * 8
+
+
+_WITH_ONE_PRODUCT = {
+    Shape(4, 32): 112,
+    Shape(3, 32): 150,
+    Shape(4, 16): 130,
+    Shape(2, 32): 240,
+    Shape(3, 16): 210,
 }
-"""Warpgroups and each thread's columns, with the largest estimate of registers that tends to fit.
-More warpgroups hide more of each other's waits."""
+"""With the largest estimate of registers that tends to fit. More warpgroups hide more of each
+other's waits."""
+_WITH_TWO_PRODUCTS = {
+    Shape(2, 32, overlaps=True): 1.0,
+    Shape(3, 32): 1.0,
+    Shape(2, 32): 1.08,
+    Shape(4, 16): 1.08,
+    Shape(2, 16, resident=2): 1.1,
+    Shape(3, 16): 1.14,
+    Shape(2, 16): 1.2,
+    Shape(1, 16, resident=3): 1.3,
+    Shape(1, 16, resident=2): 1.35,
+    Shape(1, 8, resident=3): 1.9,
+}
+"""With the time that each takes for a pair, as measured for attention on an H100."""
+_ROOMIEST = [Shape(2, 16), Shape(2, 8)]
+_LONG_SIDE = 1024
+"""From here on, a side's length does not change the choice, and so a new one compiles nothing."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +76,9 @@ class Loop:
     shared_bytes: int
     resident: int
     """How many blocks keep a multiprocessor busy."""
+    is_persistent: bool = False
+    spare_registers: int = 0
+    """Roughly. If this loop spills, one with fewer is not worth compiling."""
 
 
 @dataclass(frozen=True)
@@ -53,8 +89,19 @@ class Demand:
     sinks: Sequence[Sink]
     is_double: bool
     depths: Sequence[int]
-    """Of the dot products."""
-    has_few_rows: bool
+    """Of the dot products, in halves. A matrix that is loaded in place of one has 0."""
+    rows: int
+    columns: int
+    row_boxes: int
+    column_boxes: int
+    streams: bool
+    has_tile_map: bool
+    value_bytes: int
+    """Of an element of the second products' operands."""
+
+    @property
+    def has_few_rows(self) -> bool:
+        return self.rows <= 96
 
     @property
     def instructions(self) -> int:
@@ -62,11 +109,46 @@ class Demand:
         of_sinks = sum(
             min(kept_for_row(sink, 0), 4) + isinstance(sink, Best) * 4 for sink in self.sinks
         )
+        of_sinks += sum(20 * len(sink.terms) for sink in self.sinks if is_table(sink))
         return of_sinks + sum(_instructions(x, self.is_double) for x in self.formula.of_pair)
 
     @property
     def has_second_product(self) -> bool:
         return any(map(has_long_values, self.sinks))
+
+    def overhead(self, shape: Shape) -> float:
+        """A factor for the padding, for the tiles that a mask's edge cuts through, and for the
+        start and the end of short rows, which other warpgroups can hide."""
+        tile = (64 * shape.groups, 4 * shape.columns)
+        padding = math.prod(
+            -(-length // size) * size / length if length <= _LONG_SIDE else 1 + size / 8192
+            for length, size in zip((self.rows, self.columns), tile, strict=True)
+        )
+        edges = self.has_tile_map * sum(tile) / _LONG_SIDE
+        ends = (
+            (self.columns <= 512) * 400 / (shape.groups * shape.resident * max(self.columns, 256))
+        )
+        return padding * (1 + edges) * (1 + ends)
+
+    def fragments(self, shape: Shape) -> int:
+        """A thread's registers on Hopper's loop with a second product, roughly."""
+        long = [
+            sink for sink in self.sinks if isinstance(sink, Sum | Softmax) and has_long_values(sink)
+        ]
+        rounded = shape.columns * sum(len(sink.terms) for sink in long) * self.value_bytes // 2
+        dots = sum(shape.columns * (2 if depth else 1) for depth in self.depths)
+        tile = max(dots, 2 * shape.columns) + rounded if shape.overlaps else max(dots, rounded)
+        if self.is_exact:
+            tile = max(tile, 2 * rounded + 32)
+        of_row = len(self.formula.of_row)
+        of_row += sum(kept_for_row(s, shape.columns) for s in self.sinks if s not in long)
+        staged = self.formula.column_bytes * shape.columns // 20
+        return tile + sum(-(-sink.width // 16) * 8 for sink in long) + 2 * of_row + staged + 16
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether a second product is."""
+        return any(has_long_values(s) and is_exact(s, s.terms[0]) for s in self.sinks)
 
     def registers(self, rows: int, columns: int) -> int:
         """A thread's, roughly."""
@@ -85,8 +167,17 @@ def has_long_values(sink: Sink) -> bool:
     return bool(sink.width > (8 if sink.dtype.itemsize == 4 else 32))
 
 
+def is_exact(sink: Sink, term: Term) -> bool:
+    """Short vectors are, as they would be on the FMA units."""
+    return term.exact or (isinstance(sink, Sum | Softmax) and is_short(sink.width))
+
+
 def kept_for_row(sink: Sink, columns: int) -> int:
     """In registers, by a thread that has this many columns at once."""
+    if is_table(sink):
+        return 2 * len(sink.terms)
+    if sink.side is Side.PAIR:
+        return columns
     if isinstance(sink, Sum | Softmax) and has_long_values(sink):
         return columns + 16 * -(-sink.width // BOX) + 2
     if isinstance(sink, Sum):
@@ -97,7 +188,7 @@ def kept_for_row(sink: Sink, columns: int) -> int:
 
 
 def loops(demand: Demand, chip: Chip) -> list[Loop]:
-    """The fastest first. Each leaves more registers than the one before, in case that spills."""
+    """The fastest first. The last leaves the most registers, in case the others spill."""
     if demand.instructions > _LONGEST_BODY:
         raise Unsupported("it would take too long to compile")
     if not demand.depths and not demand.has_second_product:
@@ -119,6 +210,7 @@ def _direct(demand: Demand) -> Iterator[Loop]:
         fits &= demand.registers(rows, columns) <= 140 and not (demand.has_few_rows and rows > 1)
         if fits or (rows, columns) == shapes[-1]:
             blocks = 2 if fits else 1
+            staged = 4 * columns if demand.sinks[0].side is Side.PAIR else staged
             type = Type("DirectLoop", "Formula", rows, columns, staged, blocks)
             size = staged * demand.formula.column_bytes
             yield Loop(type, "direct", 256, 64 * rows, staged, rows * columns, size, 2)
@@ -135,25 +227,66 @@ def _portable(demand: Demand) -> Iterator[Loop]:
             yield Loop(type, "portable", 128, 32 * rows, BOX, 16 * rows, size, 3)
 
 
-def _warpgroups(demand: Demand, chip: Chip) -> Iterator[Loop]:
-    boxes = sum(-(-depth // BOX) for depth in demand.depths)
-    for (groups, columns), most in _WARPGROUP_TILES.items():
-        fits = demand.registers(2, columns) <= most and not demand.has_few_rows
-        fits &= columns * demand.instructions <= _LONGEST_LOOP
+def holds_tile(chip: Chip, row_boxes: int, column_boxes: int) -> bool:
+    """Whether Hopper's roomiest loop can keep all of a tile's boxes, and fetch some of the next."""
+    size = (128 * row_boxes + 96 * column_boxes) * _BOX_BYTES
+    return chip.has_warpgroups and size <= chip.shared_bytes - 3072 and column_boxes <= 10
+
+
+def _shapes(demand: Demand) -> list[Shape]:
+    def suits_two_products(shape: Shape) -> bool:
+        # Overlapping gains only where the products take much longer than the formula, and loses
+        # where it keeps a dot product's boxes from being released.
+        gains = len(demand.depths) == 1 and demand.column_boxes >= 4
+        if shape.overlaps and (not gains or demand.is_exact or demand.streams):
+            return False
+        has_long_ring = shape.resident == 1 or not demand.streams
+        return demand.fragments(shape) <= shape.registers and has_long_ring
+
+    def suits_one_product(shape: Shape) -> bool:
         # A narrow tile's products wait for shared memory, which shows if they are most of the work.
-        fits &= columns == 32 or boxes <= 6
-        if not fits and (groups, columns) != (2, 16):
-            continue
+        is_wide_enough = shape.columns == 32 or sum(demand.depths) <= 6 * BOX
+        fits = demand.registers(2, shape.columns) <= _WITH_ONE_PRODUCT[shape]
+        return fits and is_wide_enough and not demand.has_few_rows
+
+    if demand.has_second_product:
+        found = [*filter(suits_two_products, _WITH_TWO_PRODUCTS)]
+        found.sort(key=lambda shape: _WITH_TWO_PRODUCTS[shape] * demand.overhead(shape))
+    else:
+        found = [*filter(suits_one_product, _WITH_ONE_PRODUCT)]
+    found = [shape for shape in found if shape.columns * demand.instructions <= _LONGEST_LOOP]
+    found = [*dict.fromkeys([*found, *_ROOMIEST])]
+    # Values in TF32 come in squares of 64 columns. And repeating two dot products in a second
+    # launch costs less than the narrowest tile.
+    is_worth_splitting = len(demand.depths) <= 2 and sum(map(has_long_values, demand.sinks)) > 1
+    avoids_narrow = demand.value_bytes == 4 or (is_worth_splitting and demand.columns > 32)
+    return [shape for shape in found if shape.columns >= 16 or not avoids_narrow]
+
+
+def _warpgroups(demand: Demand, chip: Chip) -> Iterator[Loop]:
+    for shape in _shapes(demand):
+        groups, columns, resident, overlaps = shape
         row_box, column_box = 64 * groups * _BOX_BYTES, 4 * columns * _BOX_BYTES
-        copies = 2 if boxes * row_box <= 48 << 10 else int(boxes * row_box <= 144 << 10)
+        rows, boxes = demand.row_boxes * row_box, demand.column_boxes
         # The columns that three warps stage, the barriers, and room to align.
-        size = 12 * columns * demand.formula.column_bytes + 3072
-        size += max(copies * boxes, 1) * row_box if copies else 0
+        size = -(-(12 * columns * demand.formula.column_bytes + 512) // 1024) * 1024 + 1024
+        size += 0 if rows else row_box
+        room = (chip.shared_bytes + 1024) // resident - 1024 - size
+        if demand.streams:
+            copies = 2 if rows <= 48 << 10 else int(rows <= 144 << 10)
+        else:
+            copies = 2 if 2 * rows + 2 * boxes * column_box <= room else 1
         stage = column_box + (0 if copies else row_box)
-        ring = max(min((chip.shared_bytes - size) // stage, 8), 2)
-        type = Type("WarpgroupLoop", "Formula", groups, columns, ring, copies)
-        threads, size = 128 * (groups + 1), size + ring * stage
-        yield Loop(type, "warpgroups", threads, 64 * groups, 4 * columns, 2 * columns, size, 1)
+        ring = min((room - copies * rows) // stage, _LONGEST_RING)
+        if ring >= 2 * boxes:  # With whole tiles, every box of one has a fixed offset.
+            ring -= ring % boxes
+        if ring >= (2 if demand.streams else 2 * boxes if overlaps else boxes + (boxes > 1)):
+            order = "Streaming" if demand.streams else "Overlapping" if overlaps else "InTurn"
+            type = Type("WarpgroupLoop", "Formula", *shape[:3], ring, copies, f"Order::k{order}")
+            tile = (64 * groups, 4 * columns, 2 * columns)
+            size += copies * rows + ring * stage
+            spare = shape.registers - demand.fragments(shape) if demand.has_second_product else 0
+            yield Loop(type, "warpgroups", 128 * (groups + 1), *tile, size, resident, True, spare)
 
 
 def copy(demand: Demand, loop: Loop) -> str:
@@ -166,61 +299,7 @@ def copy(demand: Demand, loop: Loop) -> str:
 def _instructions(x: Scalar, is_double: bool) -> int:
     table, _, name = x.operation.rpartition("::")
     if table != "floats":
-        return 20 if name in ("div", "rem") else int(x.operation != "dot")
+        return 20 if name in ("div", "rem") else {"dot": 0, "look_up": 3}.get(name, 1)
     if name in _QUICK:
         return 1
     return (25 if _SPECIAL.get(name, 40) <= 4 else 100) if is_double else _SPECIAL.get(name, 40)
-
-
-@dataclass(frozen=True)
-class Schedule:
-    """The integers of device/arguments.h, in their order."""
-
-    rows: int
-    columns: int
-    row_blocks: int
-    goes_upward: bool
-    """Under a causal mask the last rows have the most tiles, and should be taken first."""
-    splits: int
-    split_tiles: int
-    tile_stride: int
-    work_tiles: int
-    blocks: int
-    k: int
-    list_entries: int
-    list_pitch: int
-
-    @staticmethod
-    def of(job: Job, loop: Loop, chip: Chip, k: int, entry_bytes: int) -> "Schedule":
-        """`k` is 0 unless there are lists of the best."""
-        row_blocks, tiles = -(-job.rows // loop.block_rows), -(-job.columns // loop.tile_columns)
-        # What a work tile costs besides its columns: its start, its results and their merging.
-        has_vectors = any(map(has_long_values, job.program.sinks))
-        overhead = (192 + 256 * k + 768 * has_vectors) / loop.tile_columns
-
-        def time(splits: int) -> float:
-            turns = -(-job.members * row_blocks * splits // chip.multiprocessors)
-            return max(turns, loop.resident) * (-(-tiles // splits) + overhead)
-
-        split_tiles = -(
-            -tiles // min(job.splits(_LONGEST_SPLIT)[: 2 * chip.multiprocessors], key=time)
-        )
-        splits = -(-tiles // split_tiles)
-        work_tiles = job.members * row_blocks * splits
-        if work_tiles >= 2**31:
-            raise Unsupported("it has too many tiles")
-        blocks = chip.multiprocessors if loop.resident == 1 else work_tiles
-        stride = pitch = entries = 1
-        if k:
-            last = tiles - (splits - 1) * split_tiles
-            strides = range(int(0.618 * split_tiles) + 1, 2 * split_tiles + 2)
-            stride = next((s for s in strides if math.gcd(s, split_tiles * last) == 1), 1)
-            pitch = 4 * loop.block_rows
-            entries = (k + k // 4 + 8 + 32) * pitch  # As `BestSpace::crowded`, and one tile more.
-            affordable = max((128 << 20) // (entries * entry_bytes), 1)
-            blocks = min(blocks, chip.multiprocessors * loop.resident, affordable)
-        return Schedule(
-            *(job.rows, job.columns, row_blocks, job.program.anchor(Side.ROW) == ROWS),
-            *(splits, split_tiles, stride, work_tiles),
-            *(min(blocks, work_tiles), k, entries, pitch),
-        )

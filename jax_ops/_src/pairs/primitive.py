@@ -13,7 +13,7 @@ from jax_ops._src.core import sharding
 from jax_ops._src.core.operation import Names, Operation, nonzero
 from jax_ops._src.core.partitioning import Shard
 from jax_ops._src.core.signature import Arrays, Shaped
-from jax_ops._src.pairs import chunks, cotangents, differences, launch, partials
+from jax_ops._src.pairs import chunks, cotangents, differences, launch, partials, tables
 from jax_ops._src.pairs.program import Program, Side, Sum, rounded_to, unrounded
 from jax_ops._src.pairs.tangents import Tangents
 
@@ -34,7 +34,7 @@ def _partials(program: Program, operands: Arrays, serve: Callable[..., Arrays]) 
     def served(program: Program, operands: Arrays) -> Arrays:
         read = operation.signature(program).reads(n for s in program.sinks for n in s.results)
         operands = {name: array for name, array in operands.items() if name in read}
-        return serve(program, operands, _all_types(program, operands))
+        return serve(tables.sparse(program), operands, _all_types(program, operands))
 
     found = differences.expanded(served, program, operands)
     return {

@@ -60,6 +60,7 @@ class Formula:
     """Sorts the scalars into those of a row, of a column and of a pair.
 
     `factors` are scalars of the column that sinks read, and `numbers` the first of the arguments.
+    `places` are integers that sinks get beside the weights.
     """
 
     def __init__(
@@ -67,14 +68,16 @@ class Formula:
         words: Words,
         mask: Scalar,
         weights: Sequence[Scalar],
+        places: Sequence[Scalar],
         factors: Sequence[Scalar],
         estimates: Sequence[Estimate],
         numbers: Sequence[Scalar],
         stored: Mapping[str, Shaped],
     ) -> None:
-        self._words, self._mask, self._weights = words, mask, weights
+        self._words, self._mask, self._weights, self._places = words, mask, weights, places
         self._factors, self.estimates = factors, estimates
-        outputs = [mask, *weights, *(x for e in estimates for x in (e.distance, e.is_sure))]
+        outputs = [mask, *weights, *places]
+        outputs += [x for each in estimates for x in (each.distance, each.is_sure)]
         read = needed_for(outputs, _is_one_sided)
         self.of_pair = [x for x in read if x.sides == PAIR]
         kept = [x for x in read if x.sides != PAIR and x.value is None and x not in factors]
@@ -85,7 +88,11 @@ class Formula:
 
         everything = needed_for([*outputs, *factors])
         self._names = {x: f"x{number}" for number, x in enumerate(everything)}
-        reads = {x.detail[0]: words.dtype(x.kind) for x in everything if x.operation == "read"}
+        reads = {
+            x.detail[0]: words.dtype(x.kind)
+            for x in everything
+            if x.operation in ("read", "look_up")
+        }
         self.reads = reads | {n: stored[n].dtype for n in reads if stored[n].dtype.name in HALVES}
         """The type that each operand must have."""
         self.numbers = [
@@ -103,9 +110,8 @@ class Formula:
     def source(
         self,
         buffers: Mapping[str, int],
-        arguments: Type,
-        dots: Type,
-        values: Type,
+        types: Mapping[str, Type],
+        present: str | None,
         kernel: Type,
         loop: Type,
         headers: Sequence[str],
@@ -143,6 +149,9 @@ class Formula:
         factors = f" Acc factors[{len(self._factors)}];" if self._factors else ""
         column = [f"{{{names(self._factors)}}}"] * bool(factors) + [names(self._of_column)]
         mask, weights = names([self._mask]), names(self._weights)
+        places = f" Integer places[{len(self._places)}];" if self._places else ""
+        weights += f"}}, {{{names(self._places)}" if places else ""
+        aliases = "".join(f"  using {n} = {type.printed(buffers)};\n" for n, type in types.items())
         includes = "".join(f'#include "ops/pairs/device/{header}.h"\n' for header in headers)
         return f"""{includes}
 namespace jax_ops::pairs {{
@@ -152,16 +161,14 @@ using Integer = int{8 * self._words.integers.itemsize}_t;
 using Math = NumberMath<Acc, Integer>;
 
 struct Formula {{
-  using Arguments = {arguments.printed(buffers)};
-  using Dots = {dots.printed(buffers)};
-  using AllValues = {values.printed(buffers)};
+{aliases}  static constexpr int kPresent = {buffers[present] if present else -1};
   static constexpr Copy kCopy = Copy::{copy};
   static constexpr bool kHasColumns = {str(bool(self._factors or self._of_column)).lower()};
 
   struct Row {{{fields(self.of_row)} }};
   struct Fields {{{factors}{fields(self._of_column)} }};
   using Column = Padded<Fields>;
-  struct Weights {{ bool counts; Acc of[{len(self._weights)}]; }};
+  struct Weights {{ bool counts; Acc of[{len(self._weights)}];{places} }};
 
   template <class Work>
   JAX_OPS_DEVICE static Row row(const Work& work, int i, int j = 0) {{
@@ -175,7 +182,7 @@ struct Formula {{
 {estimates}
   template <class Work, class Dot>
   JAX_OPS_DEVICE static Weights pair({sides}, Dot dot, int i, int j) {{
-{lines([self._mask, *self._weights], kept)}    return {{{mask}, {{{weights}}}}};
+{lines([self._mask, *self._weights, *self._places], kept)}    return {{{mask}, {{{weights}}}}};
   }}
 }};
 
@@ -197,8 +204,8 @@ extern "C" JAX_OPS_ENTRY(Loop::kThreads, Loop::kBlocks, Formula::Arguments) {{
                     _spelled(x)
                     or f"work.number({len(self.numbers) - 1 - self.numbers[::-1].index(x)})"
                 )
-            case "read":
-                name, place = x.detail
+            case "read" | "look_up":
+                name, place = x.detail[0], (arguments or x.detail)[-1]
                 half = HALVES.get(self.reads[name].name)
                 vector = f"work.template at<{half or _TYPES[x.kind]}>({buffers[name]}, i, j)"
                 return f"widen<Acc>({vector}[{place}])" if half else f"{vector}[{place}]"

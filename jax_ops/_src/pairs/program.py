@@ -140,12 +140,18 @@ Input = Read | Dot | Distance | Cross
 @dataclass(frozen=True)
 class Term:
     """One of the body's outputs: a vector, or a scalar that multiplies the vector of `values` or
-    a `difference`."""
+    a `difference`, or that is added to one element of the sum."""
 
     weight: int
     values: str | None = None
     exact: bool = False
     difference: Difference | None = None
+    place: int | None = None
+    """The output that names that element. Only a lowering has such terms; see tables.py."""
+
+    @property
+    def outputs(self) -> tuple[int, ...]:
+        return (self.weight,) if self.place is None else (self.weight, self.place)
 
 
 @dataclass(frozen=True)
@@ -231,6 +237,10 @@ class Product(_OfEachRow):
 Sink = Sum | Softmax | Best | Product
 
 
+def is_table(sink: Sink) -> bool:
+    return sink.terms[0].place is not None
+
+
 def rounded_to(sink: Sink) -> DType | None:
     return sink.rounded_to if isinstance(sink, Sum | Softmax) else None
 
@@ -238,6 +248,18 @@ def rounded_to(sink: Sink) -> DType | None:
 def unrounded(sink: Sink) -> Sink:
     """For a result that must still be added to others."""
     return dataclasses.replace(sink, rounded_to=None) if isinstance(sink, Sum | Softmax) else sink
+
+
+@dataclass(frozen=True)
+class Storage:
+    """What a lowering must know of how the user holds the operands. Derivatives inherit it."""
+
+    inner_axes: int = 0
+    """How many of the batch's last axes come after the side's axis in the user's own arrays, as
+    attention's heads do. A kernel takes long vectors in that order, so that XLA's moves cancel."""
+    present: tuple[str, ...] = ()
+    """Booleans that the mask requires, at most one for each side. Where one is False, that side's
+    vectors may hold anything, NaN included."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -251,9 +273,7 @@ class Program:
     selection: str | None = None
     """An operand that lists some columns for each row. Only those pairs exist then, and an operand
     or a result over pairs has their places in the list for its columns."""
-    inner_axes: int = 0
-    """How many of the batch's last axes come after the side's axis in the user's own arrays, as
-    attention's heads do. A kernel takes long vectors in that order, so that XLA's moves cancel."""
+    storage: Storage = Storage()
 
     def __repr__(self) -> str:
         return self._spelled
@@ -268,12 +288,12 @@ class Program:
     def _spelled(self) -> str:
         sides = {name: side.value for name, side in self.sides.items()}
         body = self.body.fingerprint[:32]
-        return f"Program{sides, self.inputs, body, self.sinks, self.selection, self.inner_axes}"
+        return f"Program{sides, self.inputs, body, self.sinks, self.selection, self.storage}"
 
     def reads(self, terms: Iterable[Term]) -> frozenset[str]:
         """The operands that these terms and the mask depend on."""
         terms = list(terms)
-        used = self.body.only([0, *(term.weight for term in terms)]).used
+        used = self.body.only([0, *(n for term in terms for n in term.outputs)]).used
         inputs = (each for each, is_used in zip(self.inputs, used, strict=True) if is_used)
         others = (*ANCHORS, self.selection, *(term.values for term in terms))
         read = (*inputs, *(term.difference for term in terms if term.difference))
@@ -282,12 +302,17 @@ class Program:
     def keeping(self, sinks: Iterable[Sink]) -> "Program":
         """With these sinks, and only the inputs and the weights that they need."""
         sinks = tuple(sinks)
-        weights = [0, *dict.fromkeys(term.weight for sink in sinks for term in sink.terms)]
+        weights = [0, *dict.fromkeys(n for s in sinks for term in s.terms for n in term.outputs)]
         body = self.body.only(weights)
         live = [number for number, is_used in enumerate(body.used) if is_used]
 
         def renumbered(sink: Sink) -> Sink:
-            terms = [dataclasses.replace(t, weight=weights.index(t.weight)) for t in sink.terms]
+            terms = [
+                dataclasses.replace(
+                    t, weight=weights.index(t.weight), place=t.place and weights.index(t.place)
+                )
+                for t in sink.terms
+            ]
             if isinstance(sink, Sum):
                 return dataclasses.replace(sink, terms=tuple(terms))
             return dataclasses.replace(sink, term=terms[0])
@@ -298,7 +323,7 @@ class Program:
             Graph(tuple(body.inputs[number] for number in live), body.outputs),
             tuple(map(renumbered, sinks)),
             self.selection,
-            self.inner_axes,
+            self.storage,
         )
 
     def giving(self, results: Collection[str]) -> "Program":
@@ -323,11 +348,14 @@ class Program:
             tuple(each.exchanged() for each in self.inputs),
             self.body,
             tuple(dataclasses.replace(sink, side=sink.side.exchanged) for sink in sums),
-            inner_axes=self.inner_axes,
+            storage=self.storage,
         )
 
     def anchor(self, side: Side) -> str:
         return next(name for name in ANCHORS if self.sides[name] is side)
+
+    def present(self, side: Side) -> str | None:
+        return next((name for name in self.storage.present if self.sides[name] is side), None)
 
     def labels(self, side: Side) -> tuple[str, ...]:
         return ("m", "chosen") if self.selection and side is Side.PAIR else tuple(side.value)

@@ -69,7 +69,7 @@ class Scalar:
     kind: Kind
     arguments: tuple["Scalar", ...]
     detail: Any
-    """A number's value, what is read and the place in its vector, or which dot product."""
+    """A number's value, what is read and any fixed place in it, or which dot product."""
     sides: int
 
     @property
@@ -87,12 +87,17 @@ class Scalars:
 
     def __init__(self) -> None:
         self._made: dict[Any, Scalar] = {}
+        self.rough: set[Scalar] = set()
+        """Products that the matrix units take at no more than TF32's precision."""
 
     def leaf(self, operation: str, detail: Any, kind: Kind, sides: int) -> Scalar:
         return self._make(operation, kind, (), detail, sides)
 
     def number(self, value: Any, kind: Kind = Kind.FLOAT) -> Scalar:
         return self.leaf("number", np.asarray(value).astype(kind.value)[()], kind, 0)
+
+    def look_up(self, operand: str, sides: int, place: Scalar, kind: Kind) -> Scalar:
+        return self._make("look_up", kind, (place,), (operand,), sides)
 
     def apply(self, name: str, first: Scalar, *others: Any) -> Scalar:
         """An operation of the table, for `first`'s kind. The others may be Python's numbers."""

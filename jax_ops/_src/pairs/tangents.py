@@ -127,7 +127,7 @@ class Tangents:
             [*program.inputs, *changes, *more],
             traced,
             selection or program.selection,
-            program.inner_axes,
+            program.storage,
         )
         sinks = [
             dataclasses.replace(sink, terms=terms)

@@ -1,18 +1,21 @@
 """Finds the tiles in which a mask keeps no pair, or every pair, before a kernel runs.
 
 XLA takes the least and the greatest of each operand in each tile, and interval arithmetic carries
-those through the mask. That is exact for bands and for sorted ids, and safe for any integers.
+those through the mask. That is exact for bands and for sorted ids, and safe for any integers. Where
+intervals cannot follow a mask, and its pairs cost a product each, XLA works it out for every pair.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_ops._src.pairs import chunks
+from jax_ops._src.pairs.builder import Builder, Emit
 from jax_ops._src.pairs.job import Job
-from jax_ops._src.pairs.program import Side
+from jax_ops._src.pairs.program import ANCHORS, Input, Read, Side, Sink, Sum, Term
 from jax_ops._src.pairs.scalars import Kind, Scalar, Words, needed_for
 
 _Interval = tuple[Any, Any]
@@ -21,13 +24,67 @@ _KNOWN = {"eq", "ne", "lt", "le", "add", "sub", "mul", "max", "min"}
 _KNOWN |= {"bitwise_and", "bitwise_or", "bitwise_xor"}
 
 
-def can_be_made(mask: Scalar) -> bool:
-    """Whether the mask reads an operand in a way that intervals can follow."""
-    return any(x.operation == "read" and _is_known(x) for x in _followed(mask))
+def can_be_made(job: Job, mask: Scalar) -> bool:
+    follows = any(x.operation == "read" and _is_known(x) for x in _followed(mask))
+    return follows or _is_worth_counting(job, mask)
 
 
 def tile_map(job: Job, mask: Scalar, words: Words, rows: int, columns: int) -> str:
     """Adds the map to the job's operands, as cc/ops/pairs/device/tiles.h describes it."""
+    sizes = {"m": rows, "n": columns}
+    if _is_worth_counting(job, mask):
+        low, high = _counted(job, sizes)
+    else:
+        low, high = _bounded(job, mask, words, sizes)
+    counts = (-(-job.rows // rows), -(-job.columns // columns))
+    bits = jnp.broadcast_to(high + 2 * low, (*jnp.shape(high + low)[:-2], *counts))
+    groups = _in_tiles(bits.astype(jnp.uint32), -1, _TILES_IN_WORD, 0)
+    shifts = 2 * jax.lax.broadcasted_iota(jnp.uint32, groups.shape, groups.ndim - 1)
+    return job.add_new((groups << shifts).sum(-1, jnp.uint32), Side.ROW)
+
+
+def _is_worth_counting(job: Job, mask: Scalar) -> bool:
+    def is_lost(x: Scalar) -> bool:
+        mixes_bits = x.kind is Kind.INTEGER and x.operation.endswith(("_or", "_xor"))
+        return mixes_bits or not _is_known(x)
+
+    only_reads = all(isinstance(each, Read) for each in job.program.keeping([]).inputs)
+    return job.has_long_dots and only_reads and any(map(is_lost, _followed(mask)))
+
+
+def _counted(job: Job, sizes: dict[str, int]) -> _Interval:
+    """By a program that has a tile for each member of its batch."""
+    formula, rank = job.program.keeping([]), len(job.batch)
+
+    def tiled(name: str) -> jax.Array:
+        array, side = job.operands[name], job.sides[name].value
+        array = array[(slice(1),) * rank] if name in ANCHORS and not job.is_padded else array
+        for axis, label in enumerate(side, -1 - len(side)):
+            array = _in_tiles(array, axis, sizes[label], 0)
+        outer = [rank + 2 * side.index(label) for label in "mn" if label in side]
+        array = jnp.moveaxis(array, outer, range(rank, rank + len(outer)))
+        return jnp.expand_dims(array, [rank + i for i in (0, 1) if "mn"[i] not in side])
+
+    def write(given: Mapping[Input, jax.Array], emit: Emit) -> tuple[Any, list[Sink]]:
+        (counts,) = formula.body(*(given[each] for each in formula.inputs))
+        return np.True_, [
+            Sum(name, Side.CONSTANT, (Term(emit(jnp.float32(holds)[None])),), 1, single)
+            for name, holds in (("kept", counts), ("left_out", ~counts))
+        ]
+
+    single = np.dtype(np.float32)
+    operands = {name: tiled(name) for name in sorted(formula.reads([]))}
+    program = Builder({name: job.sides[name] for name in operands}, operands).program(
+        formula.inputs, write
+    )
+    shape = np.broadcast_shapes(*(array.shape[: rank + 2] for array in operands.values()))
+    types = dict.fromkeys(("kept", "left_out"), jax.ShapeDtypeStruct((*shape, 1), single))
+    found = chunks.run(program, operands, types, job.platform, is_padded=True)
+    some, every = found["kept"][..., 0] > 0, found["left_out"][..., 0] == 0
+    return (some & every).astype(jnp.int32), some.astype(jnp.int32)
+
+
+def _bounded(job: Job, mask: Scalar, words: Words, sizes: dict[str, int]) -> _Interval:
     intervals: dict[Scalar, _Interval] = {}
     for x in _followed(mask):
         if not _is_known(x):
@@ -35,17 +92,10 @@ def tile_map(job: Job, mask: Scalar, words: Words, rows: int, columns: int) -> s
         elif x.operation == "number":
             intervals[x] = (np.asarray(x.value, words.integers),) * 2
         elif x.operation == "read":
-            intervals[x] = _extremes(
-                job, x.detail[0], x.detail[1], words, {"m": rows, "n": columns}
-            )
+            intervals[x] = _extremes(job, x.detail[0], x.detail[1], words, sizes)
         else:
             intervals[x] = _interval(x, words, *(intervals[each] for each in x.arguments))
-    low, high = intervals[mask]
-    counts = (-(-job.rows // rows), -(-job.columns // columns))
-    bits = jnp.broadcast_to(high + 2 * low, (*jnp.shape(high + low)[:-2], *counts))
-    groups = _in_tiles(bits.astype(jnp.uint32), -1, _TILES_IN_WORD, 0)
-    shifts = 2 * jax.lax.broadcasted_iota(jnp.uint32, groups.shape, groups.ndim - 1)
-    return job.add_new((groups << shifts).sum(-1, jnp.uint32), Side.ROW)
+    return intervals[mask]
 
 
 def _followed(mask: Scalar) -> list[Scalar]:

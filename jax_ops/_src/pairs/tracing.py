@@ -18,7 +18,7 @@ from jax.extend.core import mapped_aval
 
 from jax_ops._src.core import checks, sharding
 from jax_ops._src.core.signature import Arrays, Shape
-from jax_ops._src.pairs import graph, patterns
+from jax_ops._src.pairs import graph, patterns, tables
 from jax_ops._src.pairs.builder import Builder
 from jax_ops._src.pairs.graph import COLUMN, PAIR, ROW, Equation, Value
 from jax_ops._src.pairs.program import (
@@ -153,6 +153,7 @@ class _Cut:
         self._lengths = {side: own[0].shape[0] for side, own in leaves.items()}
         self._elements: dict[Value, jax.Array] = {}
         self._products: dict[Value, patterns.Pattern] = {}
+        self._tables: dict[Value, Value] = {}
 
     def outputs(self, traced: Traced, *elements: Value) -> list[Value]:
         constants = [Value(np.shape(array), array.dtype) for array in traced.jaxpr.consts]
@@ -198,7 +199,14 @@ class _Cut:
         def operand(value: Value) -> str:
             return builder.add(arrays[_before_widening(value)], _SIDES[value.sides])
 
-        inputs: dict[Value, Input] = {value: Read(operand(value)) for value in frontier}
+        def table(value: Value) -> str:
+            """It shares no operand with a vector that a kernel must spell out."""
+            return builder.add_new(arrays[_before_widening(value)], _SIDES[value.sides])
+
+        inputs: dict[Value, Input] = {
+            value: Read(table(value) if value in self._tables.values() else operand(value))
+            for value in frontier
+        }
         for value, found in products.items():
             row, column = operand(found.row), operand(found.column)
             if found.kind is patterns.Kind.PRODUCTS:
@@ -216,7 +224,8 @@ class _Cut:
         return builder, inputs
 
     def _with_products(self, outputs: Sequence[Value]) -> list[Value]:
-        """With a new value, which has no equation, in place of each product and distance."""
+        """With a new value, which has no equation, in place of each product and distance, and with
+        look-ups as tables.py has them."""
         replaced: dict[Value, Value] = {}
 
         def now(value: Value) -> Value:
@@ -227,10 +236,19 @@ class _Cut:
                 factors = [factor._replace(value=now(factor.value)) for factor in found.factors]
                 (like,) = equation.outputs
                 replaced[like] = self._product(found._replace(factors=tuple(factors)), like)
+            elif tables.is_look_up(equation):
+                (like,), (source, *indices) = equation.outputs, map(now, equation.inputs)
+                look_up = functools.partial(tables.looked_up, equation, source.sides != PAIR)
+                replaced[like] = graph.applied(look_up, self._table(source), *indices)
             elif any(value in replaced for value in equation.inputs):
                 anew = dataclasses.replace(equation, inputs=tuple(map(now, equation.inputs)))
                 replaced |= zip(equation.outputs, anew.outputs, strict=True)
         return [now(value) for value in outputs]
+
+    def _table(self, source: Value) -> Value:
+        if source not in self._tables:
+            self._tables[source] = graph.applied(tables.flattened, source)
+        return self._tables[source]
 
     def _product(self, found: patterns.Pattern, like: Value) -> Value:
         """The factors that are numbers multiply the sum, in the body."""

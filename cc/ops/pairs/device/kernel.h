@@ -7,7 +7,8 @@
 // where `Layout` puts them. Four threads share a row. The loop stages the `Column`s in shared
 // memory, and multiplies.
 //
-// A sink is given each pair by `add`, then `end_tile`, and at last `finish`.
+// A sink is given each pair by `add`, then `end_tile`, and at last `finish`. If it has a second
+// product, the kernel reaches that by `each_product`, and says when it runs.
 #pragma once
 
 #include "gpu/device/vendor.h"
@@ -81,47 +82,121 @@ class Kernel : Sinks... {
   using Work = typename Loop::Work;
 
   JAX_OPS_DEVICE static void run(const typename Formula::Arguments& arguments) {
-    Loop::run(arguments, [](Loop& loop, const Work& work) { Kernel(work).reduce(loop); });
+    Loop::run(arguments, [](Loop& loop, Work work) {
+      Kernel kernel(work);
+      do {
+        kernel.reduce(loop);
+      } while (work.advance());
+      (static_cast<Sinks&>(kernel).finish(work), ...);
+    });
   }
 
  private:
   static constexpr int kRows = Loop::kRows, kColumns = Loop::kColumns;
   using Dots = typename Formula::Dots;
+  using Matrices = typename Formula::Matrices;
   using OwnTile = Tile<Formula, Loop>;
   using Column = typename Formula::Column;
-  using Products = float[max(Dots::kCount, 1)][kRows][kColumns];
+  struct Products {
+    float of[max(Dots::kCount + Matrices::kCount, 1)][kRows][kColumns];
+  };
 
-  JAX_OPS_DEVICE explicit Kernel(const Work& work) : Sinks(work)..., work_(work) {
-    unrolled<kRows>([&](int r) { rows_[r] = Formula::row(work, row(r)); });
-  }
+  JAX_OPS_DEVICE explicit Kernel(const Work& work) : Sinks(work)..., work_(work) {}
 
   JAX_OPS_DEVICE void reduce(Loop& loop) {
-    for (const auto place : work_.tiles()) {
-      const int first = place.first_column;
-      Products products;
-      if constexpr (Dots::kCount > 0)
-        Dots::each([&](auto dot) { loop.multiply(dot, products[dot.kNumber]); });
-      const Column* staged = loop.stage(work_, first);
-      JAX_OPS_ROLLED
-      for (int part = 0; part < Loop::kTileColumns; part += 4 * kColumns) {
-        if (part > 0 && first + part >= work_.columns()) break;
-        const OwnTile tile(staged + part, first + part);
-        Dots::each([&](auto dot) { settle(dot, tile, products[dot.kNumber]); });
-        const auto end_tile = [&] { (Sinks::end_tile(loop, work_, tile), ...); };
-        const bool has_edge =
-            first + part + 4 * kColumns > work_.columns() || (Work::kHasTileMap && place.is_masked);
-        if (Formula::kCopy != Copy::kNone && !has_edge) {
-          add<false>(tile, products);
-          if (Formula::kCopy == Copy::kWithSinks) end_tile();
-        } else {
-          add<true>(tile, products);
-          if (Formula::kCopy == Copy::kWithSinks) end_tile();
-        }
-        if (Formula::kCopy != Copy::kWithSinks) end_tile();
-      }
-      loop.release();
+    unrolled<kRows>([&](int r) { rows_[r] = Formula::row(work_, row(r)); });
+    auto tiles = work_.tiles();
+    loop.begin(work_);
+    if (tiles.is_empty()) return loop.release_rows();
+    if constexpr (Loop::kOverlaps) {
+      reduce_overlapping(loop, tiles);
+    } else {
+      do {
+        const TilePlace place = tiles.take();
+        Products products = dots<0>(loop, place, [] {});
+        if (tiles.is_empty()) loop.release_rows();
+        weigh(loop, place, products, [&] {
+          each_product([](auto& product) { product.pack(); });
+          start_second_products(loop);
+          await_second_products(loop);
+        });
+      } while (!tiles.is_empty());
     }
-    (Sinks::finish(work_), ...);
+  }
+
+  // Each tile's second products run while the next tile's formula is worked out.
+  JAX_OPS_DEVICE void reduce_overlapping(Loop& loop, typename Work::Tiles tiles) {
+    TilePlace place = tiles.take();
+    Products products = dots<0>(loop, place, [] {});
+    for (bool has_started = false;; has_started = true) {
+      if (tiles.is_empty()) loop.release_rows();
+      weigh(loop, place, products, [] {});
+      await_second_products(loop, has_started);
+      each_product([](auto& product) { product.pack(); });
+      if (tiles.is_empty()) break;
+      place = tiles.take();
+      products = dots<1>(loop, place, [&] { start_second_products(loop); });
+    }
+    start_second_products(loop);
+    await_second_products(loop);
+  }
+
+  // A tile's first products. `meanwhile` starts kPending more groups, which go on after this.
+  template <int kPending, class Meanwhile>
+  JAX_OPS_DEVICE Products dots(Loop& loop, TilePlace place, Meanwhile meanwhile) const {
+    Products products;
+    loop.start_dots(products.of);
+    meanwhile();
+    Matrices::each([&](auto matrix) {
+      const auto rows = Fragment<int, kRows>::generate([&](int r) { return row(r); });
+      matrix.load(work_, rows, place.first_column, products.of[matrix.kNumber]);
+    });
+    loop.template await_dots<kPending>(products.of);
+    return products;
+  }
+
+  // Gives a tile's weights to the sinks, and calls `then` with no branch before it.
+  template <class Then>
+  JAX_OPS_DEVICE void weigh(Loop& loop, TilePlace place, Products& products, Then then) {
+    const int first = place.first_column;
+    const Column* staged = loop.stage(work_, first);
+    JAX_OPS_ROLLED
+    for (int part = 0; part < Loop::kTileColumns; part += 4 * kColumns) {
+      if (part > 0 && first + part >= work_.columns()) break;
+      const OwnTile tile(staged + part, first + part);
+      Dots::each([&](auto dot) { settle(dot, tile, products.of[dot.kNumber]); });
+      const auto end_tile = [&]() __attribute__((always_inline)) {
+        (static_cast<Sinks&>(*this).end_tile(work_, tile), ...);
+        then();
+      };
+      const bool has_edge =
+          first + part + 4 * kColumns > work_.columns() || (Work::kHasTileMap && place.is_masked);
+      if (Formula::kCopy != Copy::kNone && !has_edge) {
+        add<false>(tile, products);
+        if (Formula::kCopy == Copy::kWithSinks) end_tile();
+      } else {
+        add<true>(tile, products);
+        if (Formula::kCopy == Copy::kWithSinks) end_tile();
+      }
+      if (Formula::kCopy != Copy::kWithSinks) end_tile();
+    }
+    loop.release_columns();
+  }
+
+  template <class Use>
+  JAX_OPS_DEVICE void each_product(Use use) {
+    (static_cast<Sinks&>(*this).each_product(use), ...);
+  }
+
+  JAX_OPS_DEVICE void start_second_products(Loop& loop) {
+    each_product([&](auto& product) { product.rescale(); });
+    each_product([&](auto& product) { product.start(loop); });
+    loop.commit_values();
+  }
+
+  JAX_OPS_DEVICE void await_second_products(Loop& loop, bool has_started = true) {
+    loop.await_values(has_started);
+    each_product([&](auto& product) { product.pin(); });
   }
 
   // Past the last row or column the last repeats, and its results are dropped.
@@ -137,12 +212,12 @@ class Kernel : Sinks... {
   JAX_OPS_DEVICE void add(const OwnTile& tile, const Products& products) {
     const int end = work_.columns() - tile.first;
     tile.each_pair([&](int r, int c, const Column& staged) {
-      const auto dot = [&](int number) { return products[number][r][c]; };
+      const auto dot = [&](int number) { return products.of[number][r][c]; };
       const int j = kHasEdge ? column(tile, c) : tile.column(c);
       const auto weights = Formula::pair(work_, rows_[r], staged, dot, row(r), j);
       const bool counts = kHasEdge ? weights.counts & (Loop::Layout::offset(c) < end)
                                    : Work::kHasTileMap || weights.counts;
-      (Sinks::add(r, c, weights.of, counts), ...);
+      (static_cast<Sinks&>(*this).add(work_, r, c, weights, counts), ...);
     });
   }
 

@@ -1,12 +1,13 @@
-// The matrix products of a kernel, as types. Their operands are 16-bit, and come in boxes of 64
-// elements of K: first those of each dot product, and then those of each sink's values.
+// The matrix products of a kernel, as types. Their operands are 16-bit or, on Hopper, TF32. They
+// come in boxes of 128 bytes of K: first those of each dot product, and then each sink's values.
 #pragma once
 
+#include "gpu/device/slice.h"
 #include "ops/pairs/device/arguments.h"
 
 namespace jax_ops::pairs {
 
-constexpr int kBoxElements = 64;
+constexpr int kBoxElements = kBoxBytes / 2;  // Of 16 bits.
 
 template <int kNumber>
 struct Index {
@@ -21,6 +22,21 @@ struct List {
   }
 
   static constexpr int kCount = sizeof...(Types), kBoxes = (0 + ... + Types::kBoxes);
+
+  // Of a list that is in the order of its buffers.
+  template <int kBuffer>
+  static constexpr int kBoxesBefore = (0 + ... + (Types::kBuffer < kBuffer ? Types::kBoxes : 0));
+
+  // Of a list of dot products.
+  template <int kBuffer>
+  static constexpr bool kMultiplies = (false || ... || (Types::kColumns == kBuffer));
+};
+
+// One side's operand, which several products may share.
+template <int kOwnBuffer, int kOwnBoxes, int kBoxLength, bool kIsInDots, bool kIsInValues>
+struct Operand {
+  static constexpr int kBuffer = kOwnBuffer, kBoxes = kOwnBoxes, kElements = kBoxLength;
+  static constexpr bool kInDots = kIsInDots, kInValues = kIsInValues;
 };
 
 // Number kNumber of the body's dot products, of a row's vector and a column's. With kAdds it is a
@@ -29,7 +45,8 @@ template <int kOwnNumber, class T, int kRowsBuffer, int kColumnsBuffer, int kLen
 struct Dot {
   using Element = T;
   static constexpr int kNumber = kOwnNumber, kRows = kRowsBuffer, kColumns = kColumnsBuffer;
-  static constexpr int kDepth = kLength, kBoxes = (kDepth + kBoxElements - 1) / kBoxElements;
+  static constexpr int kDepth = kLength, kElements = kBoxBytes / sizeof(T);
+  static constexpr int kBoxes = (kDepth + kElements - 1) / kElements;
   static constexpr bool kIsDistance = false, kContinues = kAdds;
 };
 
@@ -63,21 +80,47 @@ struct Distance : Estimate {
   }
 };
 
+// A matrix whose elements take the place of a dot product's. It lies as threads hold it in
+// `QuadLayout`: blocks of 8 rows and 32 columns, in which each lane's 8 elements are neighbours.
+template <int kOwnNumber, class T, int kBuffer>
+struct Matrix {
+  static constexpr int kNumber = kOwnNumber, kBoxes = 0;
+
+  template <class Work, int kRows, int kColumns>
+  JAX_OPS_DEVICE static void load(const Work& work, const Fragment<int, kRows>& rows,
+                                  int first_column, float (&elements)[kRows][kColumns]) {
+    unrolled<kRows>([&](int r) {
+      const T* first = work.template at<T>(kBuffer, rows[r] / 8, 0) + 8 * int64_t{first_column} +
+                       vendor::thread_index() % 32 * 8;
+      unrolled<kColumns / 8>([&](int block) {
+        const auto* from = reinterpret_cast<const char*>(first + 256 * block);
+        const auto own = Pack<T, float, 8>::load(from).widen();
+        unrolled<8>([&](int c) { elements[r][8 * block + c] = own[c]; });
+      });
+    });
+  }
+};
+
 // The columns' vectors, which a second product multiplies by the weights. With two pieces, each 64
-// of their elements are a box of low halves and then one of high halves.
+// of their elements are a box of low halves and then one of high halves. In TF32, each square
+// of 64 columns and 64 elements is transposed, and its columns are in the order that threads have.
 template <class T, int kOwnBuffer, int kLength, int kOwnPieces>
 struct Values {
   using Element = T;
   static constexpr int kBuffer = kOwnBuffer, kWidth = kLength, kPieces = kOwnPieces;
   static constexpr int kParts = (kWidth + kBoxElements - 1) / kBoxElements;
-  static constexpr int kBoxes = kParts * kPieces;
+  static constexpr int kBoxes = kParts * kPieces * sizeof(T) / 2;
+  // A thread's sums for each row of the last part, whose instruction is 16, 32 or 64 wide.
+  static constexpr int kLastWidth = kWidth - (kParts - 1) * kBoxElements;
+  static constexpr int kLastSums = kLastWidth > 32 ? 16 : kLastWidth > 16 ? 8 : 4;
 };
 
-// A tile's weights as 16-bit pairs, the second product's left operand. `low` is what rounding took
-// from `high`.
-template <int kRows, int kColumns>
-struct Halves {
-  uint32_t high[kRows][kColumns / 2], low[kRows][kColumns / 2];
+// A tile's weights as the second product's left operand: TF32, or 16-bit pairs. `low` is what
+// rounding took from `high`.
+template <class T, int kRows, int kColumns>
+struct RoundedWeights {
+  static constexpr int kWords = kColumns * sizeof(T) / 4;
+  uint32_t high[kRows][kWords], low[kRows][kWords];
 };
 
 }  // namespace jax_ops::pairs

@@ -1,4 +1,4 @@
-// The tiles of columns that a block visits, as ranges.
+// The tiles of columns that a block visits.
 #pragma once
 
 #include "gpu/device/vendor.h"
@@ -16,14 +16,14 @@ template <int kTileColumns>
 struct EveryTile {
   int first, count, stride, left = count, place = 0;
 
-  JAX_OPS_DEVICE EveryTile begin() const { return *this; }
-  JAX_OPS_DEVICE int end() const { return 0; }
-  JAX_OPS_DEVICE bool operator!=(int) const { return left > 0; }
-  JAX_OPS_DEVICE TilePlace operator*() const { return {(first + place) * kTileColumns, true}; }
+  JAX_OPS_DEVICE bool is_empty() const { return left <= 0; }
+  JAX_OPS_DEVICE TilePlace front() const { return {(first + place) * kTileColumns, true}; }
 
-  JAX_OPS_DEVICE void operator++() {
+  JAX_OPS_DEVICE TilePlace take() {
+    const TilePlace taken = front();
     --left, place += stride;
     place -= place < count ? 0 : count;
+    return taken;
   }
 };
 
@@ -37,14 +37,14 @@ class MappedTiles {
     seek();
   }
 
-  JAX_OPS_DEVICE MappedTiles begin() const { return *this; }
-  JAX_OPS_DEVICE int end() const { return 0; }
-  JAX_OPS_DEVICE bool operator!=(int) const { return tile_ < end_; }
-  JAX_OPS_DEVICE TilePlace operator*() const { return {int(tile_ * kTileColumns), !(bits_ & 2)}; }
+  JAX_OPS_DEVICE bool is_empty() const { return tile_ >= end_; }
+  JAX_OPS_DEVICE TilePlace front() const { return {int(tile_ * kTileColumns), !(bits_ & 2)}; }
 
-  JAX_OPS_DEVICE void operator++() {
+  JAX_OPS_DEVICE TilePlace take() {
+    const TilePlace taken = front();
     ++tile_, bits_ >>= 2;
     if (!(bits_ & 1)) seek();
+    return taken;
   }
 
  private:

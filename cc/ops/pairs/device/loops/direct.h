@@ -20,8 +20,21 @@ JAX_OPS_DEVICE const typename Formula::Column* stage_columns(char* to, const Wor
   return staged;
 }
 
+// Of a loop whose products have ended when their calls return, and whose barriers are the block's.
+struct SynchronousLoop {
+  static constexpr bool kOverlaps = false;
+
+  template <int kPending, class Products>
+  JAX_OPS_DEVICE void await_dots(Products&) const {}
+  JAX_OPS_DEVICE void commit_values() const {}
+  JAX_OPS_DEVICE void await_values(bool) const {}
+  JAX_OPS_DEVICE static void pin(float&) {}
+  JAX_OPS_DEVICE void release_rows() const {}
+  JAX_OPS_DEVICE void release_columns() const {}
+};
+
 template <class Formula, int kThreadRows, int kThreadColumns, int kStagedColumns, int kLeastBlocks>
-struct DirectLoop {
+struct DirectLoop : SynchronousLoop {
   static constexpr int kThreads = 256, kBlocks = kLeastBlocks, kTileColumns = kStagedColumns;
   static constexpr int kSharedBytes = kTileColumns * sizeof(typename Formula::Column);
   static constexpr int kRows = kThreadRows, kColumns = kThreadColumns;
@@ -38,7 +51,10 @@ struct DirectLoop {
     return stage_columns<Formula, kTileColumns>(vendor::shared_memory(), work, first);
   }
 
-  JAX_OPS_DEVICE void release() const {}
+  JAX_OPS_DEVICE void begin(const Work&) const {}
+
+  template <class Products>
+  JAX_OPS_DEVICE void start_dots(Products&) const {}
 };
 
 }  // namespace jax_ops::pairs

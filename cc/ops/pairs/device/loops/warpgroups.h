@@ -1,271 +1,272 @@
 // The main loop for Hopper. Each of kGroups warpgroups multiplies and reduces 64 rows, so that
-// one's formula overlaps another's products. In one more warpgroup, the first warp feeds a ring of
-// boxes by TMA, and the other three take turns to work out a tile's columns.
-//
-// The rows' operands stay in shared memory, for kRowCopies work tiles at once, so that the next
-// one's can be on their way. With none they go through the ring too.
+// one's formula overlaps another's products. One more warpgroup feeds them.
 #pragma once
 
 #include "gpu/device/matrix.h"
 #include "gpu/device/wgmma.h"
-#include "ops/pairs/device/products.h"
+#include "ops/pairs/device/loops/producer.h"
 
 namespace jax_ops::pairs {
 
-template <class Formula, int kGroups, int kThreadColumns, int kRing, int kRowCopies>
+// How a tile's products follow each other.
+enum class Order {
+  kStreaming,   // The ring cannot hold a tile, so each box is released as soon as it is multiplied.
+  kInTurn,      // The dot products, the formula, and the second products.
+  kOverlapping  // The second products go on during the next tile's formula.
+};
+
+template <class Formula, int kGroups, int kThreadColumns, int kResident, int kRing, int kRowCopies,
+          Order kOrder>
 class WarpgroupLoop {
  public:
   static constexpr int kRows = 2, kColumns = kThreadColumns, kTileColumns = 4 * kColumns;
-  static constexpr int kBlockRows = 64 * kGroups, kConsumers = 128 * kGroups;
-  static constexpr int kThreads = kConsumers + 128, kBlocks = 1;
+  static constexpr int kThreads = 128 * (kGroups + 1), kBlocks = kResident;
+  static constexpr bool kOverlaps = kOrder == Order::kOverlapping;
   using Layout = QuadLayout;
-  using Arguments = typename Formula::Arguments;
-  using Work = WorkTile<Arguments, kBlockRows, kTileColumns>;
+  template <class Values>
+  using Weights = RoundedWeights<typename Values::Element, kRows, kColumns>;
+  using Shared = Pipeline<Formula, 64 * kGroups, kTileColumns, kRing, kRowCopies>;
+  using Work = typename Shared::Work;
+  static constexpr int kSharedBytes = 1024 + sizeof(Shared);
 
   template <class Reduce>
-  JAX_OPS_DEVICE static void run(const Arguments& arguments, Reduce reduce) {
+  JAX_OPS_DEVICE static void run(const typename Formula::Arguments& arguments, Reduce reduce) {
     // The shuffles tell the compiler that these are the same in the whole warp.
     const uint32_t start = (hopper::shared_address(vendor::shared_memory()) + 1023) / 1024 * 1024;
     Shared& shared = *static_cast<Shared*>(__cvta_shared_to_generic(__shfl_sync(~0u, start, 0)));
     const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
-    if (threadIdx.x == 0) {
-      shared.boxes.init(), shared.columns.init(), shared.rows.init(), shared.works.init();
-      hopper::fence_for_copies();
-    }
+    if (threadIdx.x == 0) shared.init(), hopper::fence_for_copies();
     __syncthreads();
-    if (warp >= kConsumers / 32) {
-      hopper::give_up_registers<kGroups == 2 ? 40 : 32>();
-      if (warp > kConsumers / 32) {
-        if (kHasColumns) stage_columns(arguments, shared, warp - kConsumers / 32 - 1);
-      } else if (threadIdx.x == kConsumers) {
-        load_boxes(arguments, shared);
+    if (warp >= 4 * kGroups) {
+      hopper::give_up_registers<kProducerRegisters>();
+      if (warp > 4 * kGroups) {
+        if (Shared::kHasColumns) shared.stage_columns(arguments, warp - 4 * kGroups - 1);
+      } else if (threadIdx.x % 32 == 0) {
+        shared.load_boxes(arguments);
       }
     } else {
-      hopper::take_registers<kGroups == 2 ? 232 : kGroups == 3 ? 160 : 112>();
+      hopper::take_registers<(kAllRegisters - kProducerRegisters) / kGroups / 8 * 8>();
       WarpgroupLoop loop(shared, warp / 4);
-      each_work<false>(arguments, shared, [&](const Work& work) {
-        if (kRowBoxes) shared.rows.await(loop.rows_);
-        reduce(loop, work);
-        if (kRowBoxes) shared.rows.release(loop.rows_), ++loop.rows_;
-      });
+      shared.template each_work<false>(arguments, [&](const Work& work) { reduce(loop, work); });
     }
+  }
+
+  JAX_OPS_DEVICE void begin(const Work&) {
+    if (Shared::kRowBoxes) shared_.rows.await(rows_);
+  }
+
+  JAX_OPS_DEVICE void release_rows() {
+    if (Shared::kRowBoxes) shared_.rows.release(rows_), ++rows_;
   }
 
   JAX_OPS_DEVICE const auto* stage(const Work&, int) const {
-    if (kHasColumns) shared_.columns.await(tile_);
-    return shared_.staged[tile_.place];
+    if (Shared::kHasColumns) shared_.columns.await(columns_);
+    return shared_.staged[columns_.place];
   }
 
-  JAX_OPS_DEVICE void release() {
-    if (kHasColumns) shared_.columns.release(tile_), ++tile_;
-    row_box_ = 0;
+  JAX_OPS_DEVICE void release_columns() {
+    if (Shared::kHasColumns) shared_.columns.release(columns_), ++columns_;
+  }
+
+  template <class Products>
+  JAX_OPS_DEVICE void start_dots(Products& products) {
+    if constexpr (kStreams) {
+      Dots::each([&](auto dot) { stream(dot, products[dot.kNumber]); });
+    } else if constexpr (Dots::kCount > 0) {
+      each_box(dots_, [&](auto operand, Box box) {
+        if (operand.kInDots) shared_.boxes.await(box);
+      });
+      hopper::fence_products();
+      Dots::each([&](auto dot) {
+        unrolled<dot.kBoxes>([&](int box) {
+          const Box at = Shared::template turn_of<decltype(dot)::kColumns>(dots_, box);
+          start(dot, box, box == dot.kBoxes - 1, at, products[dot.kNumber]);
+        });
+      });
+      hopper::commit_products();
+    }
+  }
+
+  template <int kPending, class Products>
+  JAX_OPS_DEVICE void await_dots(Products& products) {
+    if constexpr (!kStreams && Dots::kCount > 0) {
+      hopper::wait_groups<kPending>();
+      Dots::each([&](auto dot) { pin(products[dot.kNumber]); });
+      each_box(dots_, [&](auto operand, Box box) {
+        if (!operand.kInValues) shared_.boxes.release(box);
+      });
+      dots_ = dots_ + Shared::kTileBoxes;
+    }
+  }
+
+  // Starts to add the weights times all the values to the sums.
+  template <class Values>
+  JAX_OPS_DEVICE void start_values(Values, const Weights<Values>& weights,
+                                   float (&sums)[Values::kParts][kRows][16]) {
+    if constexpr (kIsSame<typename Values::Element, TensorFloat32>) {
+      start_transposed<Values>(weights, sums[0]);
+    } else {
+      // One instruction takes two boxes, if the ring's end cannot come between them. The assembler
+      // refuses one that needs more registers than a thread starts with.
+      constexpr int kFirst = Shared::ColumnOperands::template kBoxesBefore<Values::kBuffer>;
+      constexpr bool kAreNeighbours = !kStreams && (kRing | Shared::kTileBoxes | kFirst) % 2 == 0;
+      start_values<Values, 0, kAreNeighbours && kFirstRegisters >= 96 ? 2 : 1>(weights, sums);
+    }
+  }
+
+  // Gives the weights times one part of values that have two pieces. The smallest terms go first.
+  template <class Values>
+  JAX_OPS_DEVICE void multiply_part(Values, int part, const Weights<Values>& weights,
+                                    float (&sums)[kRows][16]) {
+    const auto sum = [&](int r, int c) -> float& { return sums[r][c]; };
+    const Box low = await_box<Values>(2 * part), high = await_box<Values>(2 * part + 1);
+    hopper::fence_products();
+    start<Values, 16>(weights.high, low, sum, false);
+    start<Values, 16>(weights.low, high, sum, true);
+    start<Values, 16>(weights.high, high, sum, true);
+    hopper::commit_products(), hopper::wait_groups<0>();
+    pin(sums);
+    if (kStreams) shared_.boxes.release(low), shared_.boxes.release(high);
+  }
+
+  JAX_OPS_DEVICE void commit_values() {
+    if (kHasValues && !kStreams) hopper::commit_products();
+  }
+
+  JAX_OPS_DEVICE void await_values(bool has_started) {
+    if constexpr (kHasValues && !kStreams) {
+      hopper::wait_groups<0>();
+      if (!has_started) return;
+      each_box(values_, [&](auto operand, Box box) {
+        if (operand.kInValues) shared_.boxes.release(box);
+      });
+      values_ = values_ + Shared::kTileBoxes;
+    }
+  }
+
+  JAX_OPS_DEVICE static void pin(float& sum) { hopper::pin(sum); }
+  JAX_OPS_DEVICE static uint32_t round(float x) { return hopper::round_to_tensor_float(x); }
+
+ private:
+  using Box = Turn<kRing>;
+  using Dots = typename Formula::Dots;
+  static constexpr bool kStreams = kOrder == Order::kStreaming;
+  static constexpr bool kHasValues = Formula::AllValues::kCount > 0;
+  static constexpr int kFirstRegisters = (1 << 16) / kResident / kThreads / 8 * 8;
+  // For one thread of each warpgroup together. jax_ops/_src/pairs/plan.py counts on these.
+  static constexpr int kAllRegisters = kFirstRegisters * (kGroups + 1);
+  static constexpr int kProducerRegisters = kGroups * kResident == 2 ? 40 : 32;
+
+  JAX_OPS_DEVICE WarpgroupLoop(Shared& shared, int group)
+      : shared_(shared),
+        row_boxes_(shared.row_boxes[0][64 * group]),
+        column_boxes_(shared.column_boxes) {}
+
+  template <int kCount>
+  JAX_OPS_DEVICE static void pin(float (&sums)[kRows][kCount]) {
+    unrolled<kRows>([&](int r) { unrolled<kCount>([&](int c) { pin(sums[r][c]); }); });
+  }
+
+  template <class Use>
+  JAX_OPS_DEVICE static void each_box(Box tile, Use use) {
+    Shared::ColumnOperands::each([&](auto operand) {
+      unrolled<operand.kBoxes>([&](int box) {
+        use(operand, Shared::template turn_of<decltype(operand)::kBuffer>(tile, box));
+      });
+    });
+  }
+
+  // One box of a dot product.
+  template <class Dot>
+  JAX_OPS_DEVICE void start(Dot, int box, bool is_last, Box at, float (&sums)[kRows][kColumns]) {
+    constexpr int kFirst = Formula::RowOperands::template kBoxesBefore<Dot::kRows>;
+    const int own = Shared::kKeepsRows ? rows_.place * Shared::kRowBoxes + kFirst + box : at.place;
+    unrolled<4>([&](int step) {
+      if (is_last && step * Dot::kElements / 4 > (Dot::kDepth - 1) % Dot::kElements) return;
+      hopper::start_step<typename Dot::Element, kColumns>(
+          [&](int r, int c) -> float& { return sums[r][c]; }, row_boxes_.at(own, 32 * step),
+          column_boxes_.at(at.place, 32 * step), Dot::kContinues || box > 0 || step > 0);
+    });
   }
 
   template <class Dot>
-  JAX_OPS_DEVICE void multiply(Dot, float (&sums)[kRows][kColumns]) {
-    constexpr auto kForm =
-        kIsSame<typename Dot::Element, Float16> ? hopper::Form::kFloat16 : hopper::Form::kBFloat16;
-    constexpr int kLastSteps = (Dot::kDepth - 1) % kBoxElements / 16 + 1;
-    hopper::SumBits<kColumns> bits;
-    if (Dot::kContinues) to_bits(sums, bits);
-    Turn<kRing> earlier;
-    const auto start = [&](auto steps, int box) __attribute__((always_inline)) {
-      shared_.boxes.await(box_);
-      const auto& rows =
-          shared_.row_boxes[kKeepsRows ? rows_.place * kRowBoxes + row_box_++ : box_.place];
-      hopper::multiply<kForm, steps.kValue>(
-          bits, rows[64 * group_], shared_.column_boxes[box_.place], Dot::kContinues || box > 0);
-      if (box > 0) hopper::wait_earlier_products(), shared_.boxes.release(earlier);
-      earlier = box_, ++box_;
+  JAX_OPS_DEVICE void stream(Dot dot, float (&sums)[kRows][kColumns]) {
+    Box earlier;
+    const auto next = [&](int box, bool is_last) __attribute__((always_inline)) {
+      shared_.boxes.await(dots_);
+      hopper::fence_products(), start(dot, box, is_last, dots_, sums), hopper::commit_products();
+      if (box > 0) hopper::wait_groups<1>(), shared_.boxes.release(earlier);
+      earlier = dots_, ++dots_;
     };
 #pragma unroll(Dot::kBoxes <= 4 ? 4 : 1)
-    for (int box = 0; box < Dot::kBoxes - 1; ++box) start(Index<4>{}, box);
-    start(Index<kLastSteps>{}, Dot::kBoxes - 1);
-    hopper::wait_products(bits);
+    for (int box = 0; box < Dot::kBoxes - 1; ++box) next(box, false);
+    next(Dot::kBoxes - 1, true);
+    hopper::wait_groups<0>(), pin(sums);
     shared_.boxes.release(earlier);
-    hopper::to_floats(bits, kForm, sums);
   }
 
-  // For the next 64 elements of the values. The smallest terms go first.
+  // A stream has one order, so there this is the next box.
   template <class Values>
-  JAX_OPS_DEVICE void multiply(Values, const Halves<kRows, kColumns>& weights,
-                               float (&sums)[kRows][16], bool continues) {
-    using T = typename Values::Element;
-    hopper::SumBits<16> bits;
-    if (continues) to_bits(sums, bits);
-    const Turn<kRing> first = box_;
-    if constexpr (Values::kPieces == 2) {
-      shared_.boxes.await(box_);
-      hopper::multiply<T>(bits, weights.high, shared_.column_boxes[box_.place], continues);
-      continues = true, ++box_;
-    }
-    shared_.boxes.await(box_);
-    const void* box = shared_.column_boxes[box_.place];
-    if constexpr (Values::kPieces == 2) hopper::multiply<T>(bits, weights.low, box, true);
-    hopper::multiply<T>(bits, weights.high, box, continues);
-    hopper::wait_products(bits);
-    if constexpr (Values::kPieces == 2) shared_.boxes.release(first);
-    shared_.boxes.release(box_), ++box_;
-    hopper::to_floats(bits, hopper::Form::kFloat16, sums);
+  JAX_OPS_DEVICE Box await_box(int box) {
+    constexpr bool kHasArrived = Dots::template kMultiplies<Values::kBuffer>;
+    const Box at = kStreams ? dots_ : Shared::template turn_of<Values::kBuffer>(values_, box);
+    if (kStreams) ++dots_;
+    if (!kHasArrived) shared_.boxes.await(at);
+    return at;
   }
 
- private:
-  using Column = typename Formula::Column;
-  static constexpr bool kKeepsRows = kRowCopies > 0, kHasColumns = Formula::kHasColumns;
-  static constexpr int kRowPlaces = max(kRowCopies, 1);
-  static constexpr int kRowBoxes = kKeepsRows ? Formula::Dots::kBoxes : 0, kStagingWarps = 3;
-
-  // A place in a ring, and how many times round it has been.
-  template <int kPlaces>
-  struct Turn {
-    uint32_t place = 0, round = 0;
-
-    JAX_OPS_DEVICE void operator++() {
-      if (++place == kPlaces) place = 0, ++round;
-    }
-  };
-
-  // The barriers of a ring that kWriters threads fill and kReaders empty.
-  template <int kPlaces, int kWriters, int kReaders>
-  struct Ring {
-    hopper::Barrier filled[kPlaces], emptied[kPlaces];
-
-    JAX_OPS_DEVICE void init() {
-      unrolled<kPlaces>([&](int i) { filled[i].init(kWriters), emptied[i].init(kReaders); });
-    }
-
-    JAX_OPS_DEVICE hopper::Barrier& acquire(Turn<kPlaces> turn) {
-      emptied[turn.place].wait(turn.round - 1);
-      return filled[turn.place];
-    }
-
-    JAX_OPS_DEVICE void await(Turn<kPlaces> turn) { filled[turn.place].wait(turn.round); }
-    JAX_OPS_DEVICE void release(Turn<kPlaces> turn) { emptied[turn.place].arrive(); }
-  };
-
-  // Only wgmma reads boxes, and a warp waits for that as one. So one of its threads releases them.
-  template <int kPlaces>
-  struct BoxRing : Ring<kPlaces, 1, kConsumers / 32> {
-    JAX_OPS_DEVICE void release(Turn<kPlaces> turn) { this->emptied[turn.place].arrive_for_warp(); }
-  };
-
-  struct Shared {
-    alignas(1024) hopper::Box<kTileColumns> column_boxes[kRing];
-    hopper::Box<kBlockRows> row_boxes[kKeepsRows ? max(kRowCopies * kRowBoxes, 1) : kRing];
-    alignas(16) Column staged[kStagingWarps][kTileColumns];
-    BoxRing<kRing> boxes;
-    Ring<kStagingWarps, 32, kConsumers> columns;
-    BoxRing<kRowPlaces> rows;
-    Ring<2, 1, kConsumers + kHasColumns * 32 * kStagingWarps> works;
-    uint32_t work_numbers[2];
-  };
-
- public:
-  static constexpr int kSharedBytes = 1024 + sizeof(Shared);
-
- private:
-  JAX_OPS_DEVICE WarpgroupLoop(Shared& shared, int group) : shared_(shared), group_(group) {}
-
-  template <int kCount>
-  JAX_OPS_DEVICE static void to_bits(const float (&sums)[kRows][kCount],
-                                     hopper::SumBits<kCount>& bits) {
-    unrolled<kRows>(
-        [&](int r) { unrolled<kCount>([&](int c) { bits[r][c] = __float_as_uint(sums[r][c]); }); });
-  }
-
-  // Under a tile map work tiles are uneven, so a block takes the next when it is ready for it. The
-  // last buffer counts those that were taken, and the thread that loads boxes tells the other
-  // warps.
-  template <bool kLoadsBoxes, class Use>
-  JAX_OPS_DEVICE static void each_work(const Arguments& arguments, Shared& shared, Use use) {
-    if constexpr (!Work::kHasTileMap) {
-      Work::each(arguments, use);
-    } else {
-      Turn<2> turn;
-      for (uint32_t number = blockIdx.x; number < uint32_t(arguments.work_tiles); ++turn) {
-        use(Work(arguments, number));
-        if constexpr (kLoadsBoxes) {
-          char* const taken = arguments.buffers[sizeof(arguments.buffers) / sizeof(char*) - 1];
-          number = gridDim.x + atomicAdd(reinterpret_cast<uint32_t*>(taken), 1);
-          hopper::Barrier& filled = shared.works.acquire(turn);
-          shared.work_numbers[turn.place] = number;
-          filled.arrive();
-        } else {
-          shared.works.await(turn);
-          number = __shfl_sync(~0u, shared.work_numbers[turn.place], 0);
-          shared.works.release(turn);
-        }
-      }
-    }
-  }
-
-  JAX_OPS_DEVICE static void stage_columns(const Arguments& arguments, Shared& shared,
-                                           uint32_t warp) {
-    Turn<kStagingWarps> turn;
-    each_work<false>(arguments, shared, [&](const Work& work) {
-      for (const auto place : work.tiles()) {
-        const int first = place.first_column;
-        if (turn.place == warp) {
-          hopper::Barrier& filled = shared.columns.acquire(turn);
-#pragma unroll(sizeof(Column) <= 8 ? 2 : 1)
-          for (int step = 0; step < kTileColumns; step += 32) {
-            const int own = step + threadIdx.x % 32;
-            shared.staged[warp][own] = Formula::column(work, min(first + own, work.columns() - 1));
-          }
-          filled.arrive();
-        }
-        ++turn;
-      }
+  // The weights times the first 4 × kCount elements of the values in these boxes.
+  template <class Values, int kCount, class Sum>
+  JAX_OPS_DEVICE void start(const uint32_t (&pairs)[kRows][kColumns / 2], Box at, Sum sum,
+                            bool adds) {
+    unrolled<kColumns / 4>([&](int step) {
+      const int c = 2 * step, offset = step * sizeof(hopper::Box<16>);
+      const uint32_t own[4] = {pairs[0][c], pairs[1][c], pairs[0][c + 1], pairs[1][c + 1]};
+      hopper::start_step<typename Values::Element, kCount>(
+          sum, own, column_boxes_.at(at.place, offset), adds || step > 0);
     });
   }
 
-  JAX_OPS_DEVICE static void load_boxes(const Arguments& arguments, Shared& shared) {
-    Turn<kRing> turn;
-    Turn<kRowPlaces> rows;
-    each_work<true>(arguments, shared, [&](const Work& work) {
-      const auto load = [&](void* to, hopper::Barrier& filled, int buffer, int row, int box) {
-        const auto& map = reinterpret_cast<const hopper::TensorMap&>(arguments.maps[buffer]);
-        const int64_t matrix = work.batch_offset(buffer);
-        map.load(to, filled, {int(matrix >> 32), row, box * kBoxElements}, int(matrix));
-      };
-      const auto load_ring = [&](int boxes, int first, int columns, int streamed_rows) {
-        JAX_OPS_ROLLED
-        for (int box = 0; box < boxes; ++box, ++turn) {
-          hopper::Barrier& filled = shared.boxes.acquire(turn);
-          filled.arrive_and_expect(sizeof(shared.column_boxes[0]) +
-                                   (streamed_rows < 0 ? 0 : sizeof(shared.row_boxes[0])));
-          load(shared.column_boxes[turn.place], filled, columns, first, box);
-          if (streamed_rows >= 0)
-            load(shared.row_boxes[turn.place], filled, streamed_rows, work.first_row, box);
-        }
-      };
-      if (kRowBoxes) {
-        hopper::Barrier& filled = shared.rows.acquire(rows);
-        filled.arrive_and_expect(kRowBoxes * sizeof(shared.row_boxes[0]));
-        int place = rows.place * kRowBoxes;
-        Formula::Dots::each([&](auto dot) {
-          for (int box = 0; box < dot.kBoxes; ++box)
-            load(shared.row_boxes[place++], filled, dot.kRows, work.first_row, box);
-        });
-        ++rows;
-      }
-      for (const auto place : work.tiles()) {
-        const int first = place.first_column;
-        Formula::Dots::each([&](auto dot) {
-          load_ring(dot.kBoxes, first, dot.kColumns, kKeepsRows ? -1 : dot.kRows);
-        });
-        Formula::AllValues::each(
-            [&](auto values) { load_ring(values.kBoxes, first, values.kBuffer, -1); });
-      }
+  // For TF32 values, which are one part. A box has 32 of each 64 columns.
+  template <class Values>
+  JAX_OPS_DEVICE void start_transposed(const Weights<Values>& weights, float (&sums)[kRows][16]) {
+    const auto& words = weights.high;
+    unrolled<2>([&](int box) {
+      const Box at = await_box<Values>(box);
+      hopper::fence_products();
+      unrolled<kColumns / 4>([&](int step) {
+        const int square = step / 4, c = 16 * square + 8 * box + 2 * (step % 4);
+        const uint32_t own[4] = {words[0][c], words[1][c], words[0][c + 1], words[1][c + 1]};
+        hopper::start_step<TensorFloat32, Values::kLastSums>(
+            [&](int r, int c) -> float& { return sums[r][c]; }, own,
+            column_boxes_.at(at.place, square * sizeof(hopper::Box<64>) + step % 4 * 32), true);
+      });
+      if (kStreams) hopper::commit_products(), hopper::wait_groups<0>(), shared_.boxes.release(at);
     });
+  }
+
+  // From part number kPart on, in the widest instructions that the values fill.
+  template <class Values, int kPart, int kAtOnce>
+  JAX_OPS_DEVICE void start_values(const Weights<Values>& weights,
+                                   float (&sums)[Values::kParts][kRows][16]) {
+    if constexpr (constexpr int kLeft = Values::kWidth - kPart * kBoxElements; kLeft > 0) {
+      constexpr int kCount = kLeft > 96 && kAtOnce == 2 ? 32 : kLeft > 64 ? 16 : Values::kLastSums;
+      const Box at = await_box<Values>(kPart);
+      if (kCount == 32) await_box<Values>(kPart + 1);
+      const auto sum = [&](int r, int c) -> float& { return sums[kPart + c / 16][r][c % 16]; };
+      hopper::fence_products();
+      start<Values, kCount>(weights.high, at, sum, true);
+      if (kStreams) hopper::commit_products(), hopper::wait_groups<0>(), shared_.boxes.release(at);
+      start_values<Values, kPart + (kCount + 15) / 16, kAtOnce>(weights, sums);
+    }
   }
 
   Shared& shared_;
-  const int group_;
-  Turn<kRing> box_;
-  Turn<kRowPlaces> rows_;
-  Turn<kStagingWarps> tile_;
-  int row_box_ = 0;
+  const hopper::Descriptor<64 * kGroups> row_boxes_;
+  const hopper::Descriptor<kTileColumns> column_boxes_;
+  Box dots_, values_;  // The first boxes of the tiles whose products are next.
+  Turn<Shared::kRowPlaces> rows_;
+  Turn<Shared::kStagingWarps> columns_;
 };
 
 }  // namespace jax_ops::pairs

@@ -2,17 +2,20 @@
 #pragma once
 
 #include "gpu/device/best_lists.h"
+#include "ops/pairs/device/sinks/sink.h"
 
 namespace jax_ops::pairs {
 
 // A tile's weights, with -inf for those that are left out, and a bit for each that counts.
 template <class Loop, int kWeight>
-class RankedTile {
-  using Acc = typename Loop::Work::Acc;
+class RankedTile : public WithoutProduct {
+  using Work = typename Loop::Work;
+  using Acc = typename Work::Acc;
 
  public:
-  JAX_OPS_DEVICE void add(int r, int c, const Acc* weights, bool counts) {
-    values_[r][c] = counts ? weights[kWeight] : -ScalarMath<Acc>::kInfinity;
+  template <class Weights>
+  JAX_OPS_DEVICE void add(const Work&, int r, int c, const Weights& weights, bool counts) {
+    values_[r][c] = counts ? weights.of[kWeight] : -ScalarMath<Acc>::kInfinity;
     counted_[r] = (c == 0 ? 0 : counted_[r]) | uint32_t{counts} << c;
   }
 
@@ -35,7 +38,7 @@ class LargestSink : public RankedTile<Loop, kWeight> {
 
   // Few tiles have a new best, so only those look for its place.
   template <class Tile>
-  JAX_OPS_DEVICE void end_tile(Loop&, const Work&, const Tile& tile) {
+  JAX_OPS_DEVICE void end_tile(const Work&, const Tile& tile) {
     unrolled<kRows>([&](int r) {
       const Acc(&values)[kColumns] = this->values_[r];
       Acc chains[2] = {values[0], values[1]};
@@ -75,7 +78,7 @@ class BestSink : public RankedTile<Loop, kWeight> {
   JAX_OPS_DEVICE explicit BestSink(const Work& work) : lists_(space(work), rows(work)) {}
 
   template <class Tile>
-  JAX_OPS_DEVICE void end_tile(Loop&, const Work& work, const Tile& tile) {
+  JAX_OPS_DEVICE void end_tile(const Work& work, const Tile& tile) {
     lists_.add(space(work), Counted<Tile>{tile, this->counted_}, this->values_);
   }
 

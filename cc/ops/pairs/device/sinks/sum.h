@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/reducers.h"
-#include "gpu/device/matrix.h"
+#include "ops/pairs/device/sinks/sink.h"
 
 namespace jax_ops::pairs {
 
@@ -18,7 +18,7 @@ JAX_OPS_DEVICE void store_sums(const typename Loop::Work& work, int buffer, int 
 
 // Of kCount weights from kFirst on.
 template <class Loop, int kBuffer, int kFirst, int kCount>
-class SumSink {
+class SumSink : public WithoutProduct {
   using Work = typename Loop::Work;
   using Acc = typename Work::Acc;
 
@@ -26,16 +26,17 @@ class SumSink {
   JAX_OPS_DEVICE explicit SumSink(const Work&) {}
 
   // Each tile is summed apart, which keeps a long sum accurate.
-  JAX_OPS_DEVICE void add(int r, int c, const Acc* weights, bool counts) {
+  template <class Weights>
+  JAX_OPS_DEVICE void add(const Work&, int r, int c, const Weights& weights, bool counts) {
     unrolled<kCount>([&](int i) {
       Acc& sum = tile_[r].of[i];
       if (c == 0) sum = -Acc{};  // Adding -0 changes nothing, so the compiler drops it.
-      sum = counts ? sum + weights[kFirst + i] : sum;
+      sum = counts ? sum + weights.of[kFirst + i] : sum;
     });
   }
 
   template <class Tile>
-  JAX_OPS_DEVICE void end_tile(Loop&, const Work&, const Tile&) {
+  JAX_OPS_DEVICE void end_tile(const Work&, const Tile&) {
     unrolled<Loop::kRows>([&](int r) { totals_[r].merge(tile_[r]); });
   }
 
@@ -48,19 +49,20 @@ class SumSink {
 };
 
 template <class Loop, int kBuffer, int kWeight>
-class ProductSink {
+class ProductSink : public WithoutProduct {
   using Work = typename Loop::Work;
   using Acc = typename Work::Acc;
 
  public:
   JAX_OPS_DEVICE explicit ProductSink(const Work&) {}
 
-  JAX_OPS_DEVICE void add(int r, int, const Acc* weights, bool counts) {
-    rows_[r].merge({counts ? weights[kWeight] : 1});
+  template <class Weights>
+  JAX_OPS_DEVICE void add(const Work&, int r, int, const Weights& weights, bool counts) {
+    rows_[r].merge({counts ? weights.of[kWeight] : 1});
   }
 
   template <class Tile>
-  JAX_OPS_DEVICE void end_tile(Loop&, const Work&, const Tile&) {}
+  JAX_OPS_DEVICE void end_tile(const Work&, const Tile&) {}
 
   JAX_OPS_DEVICE void finish(const Work& work) const {
     unrolled<Loop::kRows>([&](int r) {
