@@ -14,13 +14,13 @@ def cases(scale: Scale) -> Iterator[Case]:
     config, shape = gpt2.Config(dtype="bfloat16"), (16, 1024)
     if scale.on_cpu:
         config, shape = gpt2.Config(), (2, 128 if scale.quick else 256)
-    elif "NVIDIA" in jax.devices()[0].device_kind:
-        config = dataclasses.replace(config, attention="cudnn")
     if scale.quick:
         config = dataclasses.replace(config, layers=2)
 
     def step(fused: bool) -> Callable[..., Any]:
         own = dataclasses.replace(config, fused=fused)
+        if not fused and "NVIDIA" in jax.devices()[0].device_kind:
+            own = dataclasses.replace(own, attention="cudnn")
         return jax.value_and_grad(lambda parameters, tokens: gpt2.loss(parameters, tokens, own))
 
     def prepare() -> tuple[Any, ...]:

@@ -10,7 +10,7 @@ import pytest
 from jax_ops.models import gpt2
 from tests.support import assert_same, compile_with
 
-KERNELS = ["norm", "norm_backward", "matmul_reduce"]
+KERNELS = ["norm", "norm_backward", "matmul_reduce", "pairs"]
 TINY = gpt2.Config(vocab_size=101, positions=16, width=32, layers=2, heads=2)
 TOKENS = np.random.default_rng(0).integers(0, TINY.vocab_size, (3, 16))
 PARAGRAPH = (

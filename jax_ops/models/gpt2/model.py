@@ -30,8 +30,9 @@ class Config:
     epsilon: float = 1e-5
     dtype: DTypeLike = "float32"
     """Of the activations and the products, whatever the parameters are."""
-    attention: Literal["xla", "cudnn"] = "xla"
-    """As for `jax.nn.dot_product_attention`. "cudnn" needs an NVIDIA GPU and a 16-bit dtype."""
+    attention: Literal["xla", "cudnn"] | None = None
+    """An implementation of `jax.nn.dot_product_attention`, in place of ours. "cudnn" needs an
+    NVIDIA GPU and a 16-bit dtype."""
     fused: bool = True
     """False gives the same model in plain JAX."""
     inner_width: int | None = None
@@ -164,8 +165,11 @@ def _hidden(parameters: Parameters, x: jax.Array, config: Config) -> jax.Array:
         weight, bias = (parameters[f"{name}.{part}"].astype(x.dtype) for part in ("weight", "bias"))
         return x @ weight + bias[None, None]
 
+    is_ours = config.fused and config.attention is None
     attend = functools.partial(
-        jax.nn.dot_product_attention, is_causal=True, implementation=config.attention
+        jax_ops.dot_product_attention if is_ours else jax.nn.dot_product_attention,
+        is_causal=True,
+        implementation=config.attention,
     )
     # Each branch's result joins the stream in the next norm, the embeddings' too.
     positions = parameters["wpe.weight"][: x.shape[1]].astype(config.dtype)
