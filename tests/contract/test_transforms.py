@@ -151,8 +151,7 @@ def test_jvp_and_linearize(op):
 
 @pytest.mark.parametrize("derivative", ["jacfwd", "jacrev", "jacfwd(grad)", "jacrev(grad)"])
 def test_jacobians(op, derivative):
-    """In float32, and large enough for XLA's CPU back end to fuse the sums over rows, where jaxlib
-    0.10.2 miscompiles some."""
+    """In float32, and large enough for XLA's CPU back end to fuse the sums over rows."""
     arrays, directions = (op.arrays(rows=(8,), size=64, dtype=F32, seed=seed) for seed in (0, 1))
     ours, plain = (gradient(f) if "grad" in derivative else f for f in (op.ours, op.reference))
     jacobian = getattr(jax, derivative[:6])(

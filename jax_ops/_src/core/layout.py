@@ -66,7 +66,7 @@ class Rows:
         first, end = self._first, self._first + len(self.axes)
         shape = (*array.shape[:first], math.prod(array.shape[first:end]), *array.shape[end:])
         merged = None
-        if len(self.axes) > 1 and sharding.spec.reduced:  # JAX 0.10 cannot infer this sharding.
+        if len(self.axes) > 1 and sharding.spec.reduced:  # JAX cannot infer this sharding.
             merged = sharding.spec.update(partitions=(*parts[:first], None, *parts[end:]))
             merged = sharding.update(spec=merged)
         return jnp.moveaxis(jax.lax.reshape(array, shape, out_sharding=merged), first, -1)

@@ -4,23 +4,6 @@ import jax
 import jax.numpy as jnp
 
 
-def row_sum(values: jax.Array, axis: int = -1) -> jax.Array:
-    """For a sum that may be broadcast back over its row. Its derivatives are guarded alike."""
-    return unfused(values.sum(axis))
-
-
-def row_mean(values: jax.Array) -> jax.Array:
-    return unfused(values.mean(-1))
-
-
-def unfused(values: jax.Array) -> jax.Array:
-    """jaxlib 0.10.2 miscompiles `d - (p * d).sum(-1)[..., None]` on the CPU when `p` broadcasts
-    over a batch, as it does in any Jacobian. A rounding that changes nothing ends the fusion that
-    has the fault, where an optimization barrier does not."""
-    limits = jnp.finfo(values.dtype)
-    return jax.lax.reduce_precision(values, limits.nexp, limits.nmant)
-
-
 def nan_where(condition: jax.Array, values: jax.Array) -> jax.Array:
     """Makes a NaN only where one is wanted. `jax.debug_nans` would stop at the constant."""
     nans = jnp.sqrt(-condition.astype(values.dtype))

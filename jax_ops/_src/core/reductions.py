@@ -13,7 +13,7 @@ import jax.numpy as jnp
 
 from jax_ops._src.core import checks
 from jax_ops._src.core.layout import places
-from jax_ops._src.core.numerics import common_offset, nan_where, row_sum, unfused
+from jax_ops._src.core.numerics import common_offset, nan_where
 from jax_ops._src.core.signature import Arrays
 
 _MOMENTS = ("count", "mean", "drift", "deviations")
@@ -152,9 +152,9 @@ def reduce(x: jax.Array, name: str, axis: int, mask: jax.Array | None) -> jax.Ar
         case "count":
             return kept(jnp.ones_like(x), 0).sum(axis)
         case "sum":
-            return row_sum(kept(x, 0), axis)
+            return kept(x, 0).sum(axis)
         case "sum_squares":
-            return row_sum(jnp.square(kept(x, 0)), axis)
+            return jnp.square(kept(x, 0)).sum(axis)
         case "mean" | "mean_squares":
             return of(name.replace("mean", "sum")) / of("count")
         case "center":
@@ -167,9 +167,9 @@ def reduce(x: jax.Array, name: str, axis: int, mask: jax.Array | None) -> jax.Ar
         case "level":
             return jnp.nan_to_num(kept(x, -jnp.inf).max(axis, initial=-jnp.inf))
         case "exponentials":
-            return row_sum(jnp.exp(kept(x, -jnp.inf) - jnp.expand_dims(of("level"), axis)), axis)
+            return jnp.exp(kept(x, -jnp.inf) - jnp.expand_dims(of("level"), axis)).sum(axis)
         case _:
-            return unfused(jax.nn.logsumexp(kept(x, -jnp.inf), axis))
+            return jax.nn.logsumexp(kept(x, -jnp.inf), axis)
 
 
 def centered(

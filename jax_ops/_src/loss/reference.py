@@ -9,7 +9,7 @@ import numpy as np
 
 from jax_ops._src.core import reductions
 from jax_ops._src.core.layout import places
-from jax_ops._src.core.numerics import nan_where, row_sum
+from jax_ops._src.core.numerics import nan_where
 from jax_ops._src.core.signature import Arrays, Shape
 from jax_ops._src.matmul.reference import ProductOptions, epilogue, multiply
 
@@ -122,7 +122,7 @@ def _statistics(operands: Arrays, options: LossOptions) -> Arrays:
     shifted = logits - level[..., None]
     if mask is not None:
         shifted = jnp.where(mask, shifted, -jnp.inf)
-    log_sum = jnp.log(row_sum(jnp.exp(shifted)))
+    log_sum = jnp.log(jnp.exp(shifted).sum(-1))
     log_probs = shifted - log_sum[..., None]
     finite_logs = jnp.where(log_probs == -jnp.inf, 0, log_probs)
     return {

@@ -10,7 +10,6 @@ from jax_ops._src.core import reductions
 from jax_ops._src.core.backward import BackwardOptions
 from jax_ops._src.core.checks import DType, accumulator
 from jax_ops._src.core.layout import as_in_memory, with_row_last
-from jax_ops._src.core.numerics import row_mean
 from jax_ops._src.core.signature import Arrays, Shape, sum_to
 from jax_ops._src.norm import dropout, quantize
 
@@ -45,8 +44,8 @@ def forward(operands: Arrays, _: Collection[str], options: NormOptions) -> Array
         anchor, offset, centered = reductions.centered(centered, -1, None)
         mean = anchor + offset
     else:
-        mean = row_mean(centered)
-    inv_std = jax.lax.rsqrt(row_mean(jnp.square(centered)) + options.epsilon)
+        mean = centered.mean(-1)
+    inv_std = jax.lax.rsqrt(jnp.square(centered).mean(-1) + options.epsilon)
     y = _scaled(centered * inv_std[..., None], wide, options)
     if "bias" in wide:
         y += wide["bias"]
@@ -68,10 +67,10 @@ def pushforward(
                 d["x_bias"], (*d["x_bias"].shape[:-1], normalized.shape[-1])
             )
         results["total"] = change = _total(d, saved, options)
-        results["mean"] = row_mean(change)
+        results["mean"] = change.mean(-1)
         if options.center:
             change -= results["mean"][..., None]
-        along = row_mean(normalized * change)
+        along = (normalized * change).mean(-1)
         results["inv_std"] = -jnp.square(inv_std) * along
         change = (change - normalized * along[..., None]) * inv_std[..., None]
         terms["x"] = _scaled(change, saved, options)
@@ -89,11 +88,11 @@ def backward(operands: Arrays, _: Collection[str], options: BackwardOptions) -> 
     scaled = _scaled(d_y, wide, options.forward)
     width = jnp.asarray(normalized.shape[-1], normalized.dtype)
 
-    d_x = (scaled - normalized * row_mean(scaled * normalized)[..., None]) * inv_std
+    d_x = (scaled - normalized * (scaled * normalized).mean(-1)[..., None]) * inv_std
     if "d_inv_std" in wide:
         d_x -= normalized * (wide["d_inv_std"][..., None] * jnp.square(inv_std) / width)
     if options.forward.center:
-        d_x -= row_mean(d_x)[..., None]
+        d_x -= d_x.mean(-1)[..., None]
     if "d_mean" in wide:
         d_x += wide["d_mean"][..., None] / width
     if "d_total" in wide:

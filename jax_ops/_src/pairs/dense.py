@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 
 from jax_ops._src.core import checks, layout, native, ranking
-from jax_ops._src.core.numerics import row_sum
 from jax_ops._src.core.scatter import segment_sum
 from jax_ops._src.core.signature import Arrays, Shape, Shaped
 from jax_ops._src.pairs import partials
@@ -105,7 +104,6 @@ class Dense:
             chosen = jnp.take_along_axis(
                 b[..., None, :, :], self._chosen[..., None], -2, mode="clip"
             )
-            # Not a product and a sum, which jaxlib 0.10.2 can miscompile on the CPU.
             return jnp.matmul(chosen, a[..., None], precision=_HIGHEST)[..., 0]
         return jnp.matmul(a, b.mT, precision=_precision(exact), preferred_element_type=dtype)
 
@@ -205,7 +203,7 @@ class Dense:
         maximum = numbers.max(-1, keepdims=True, initial=limits.min)
         maximum = jnp.fmin(maximum, limits.max)
         weights = jnp.exp(scores - maximum)
-        found = {sink.maximum: maximum, sink.total: row_sum(weights)[..., None]}
+        found = {sink.maximum: maximum, sink.total: weights.sum(-1, keepdims=True)}
         if sink.term.values:
             values = self._values(sink.term.values)
             found[sink.name] = _times_values(weights, values, sink.term.exact, ())

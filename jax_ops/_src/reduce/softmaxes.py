@@ -9,7 +9,7 @@ import numpy as np
 
 from jax_ops._src.core import derivatives, layout, native, reductions, rows
 from jax_ops._src.core.checks import DType, accumulator
-from jax_ops._src.core.numerics import nan_where, row_sum
+from jax_ops._src.core.numerics import nan_where
 from jax_ops._src.core.operation import Operation
 from jax_ops._src.core.partitioning import Shard
 from jax_ops._src.core.signature import Arrays, Result, Shaped, Signature
@@ -50,7 +50,7 @@ def _normalized(
 def _plain(operands: Arrays, _: Iterable[str], options: SoftmaxOptions) -> Arrays:
     logits = _logits(operands)
     level = jax.lax.stop_gradient(reductions.reduce(logits, "level", -1, None))
-    return _normalized(operands, level, row_sum(jnp.exp(logits - level[..., None])), options)
+    return _normalized(operands, level, jnp.exp(logits - level[..., None]).sum(-1), options)
 
 
 def _probabilities(saved: Arrays, options: SoftmaxOptions) -> jax.Array:
@@ -65,7 +65,7 @@ def _plain_backward(operands: Arrays, _: Iterable[str], options: SoftmaxOptions)
     softmax = _probabilities(operands, options)
     d_y = _masked(operands["d_y"].astype(softmax.dtype), operands, 0)
     d_y = d_y if options.is_log else d_y * softmax
-    return {"d_x": _masked(d_y - softmax * row_sum(d_y)[..., None], operands, 0)}
+    return {"d_x": _masked(d_y - softmax * d_y.sum(-1)[..., None], operands, 0)}
 
 
 def _call(
@@ -156,7 +156,7 @@ def _saves(_: Arrays, __: Any, options: SoftmaxOptions, ___: Any) -> tuple[str, 
 def _pushforward(saved: Arrays, tangents: Arrays, _: Any, options: SoftmaxOptions) -> Arrays:
     softmax = _probabilities(_as_operands(saved), options)
     d_x = _masked(tangents["x"].astype(softmax.dtype), saved, 0)
-    mean = row_sum(softmax * d_x)
+    mean = (softmax * d_x).sum(-1)
     change = d_x - mean[..., None]
     d_y = _masked(change if options.is_log else softmax * change, saved, 0)
     return {"y": d_y, "level": jnp.zeros_like(mean), "log_sum": mean}

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from jax_ops._src.core import checks, sharding, twin
 from jax_ops._src.core.naming import named
-from jax_ops._src.core.numerics import nan_where, row_sum
+from jax_ops._src.core.numerics import nan_where
 from jax_ops._src.core.signature import Arrays
 from jax_ops._src.matmul.arguments import prepare, require_indexable
 from jax_ops._src.matmul.reference import ProductOptions
@@ -182,7 +182,7 @@ def _directions(vectors: jax.Array) -> jax.Array:
     # A product with a reciprocal that cannot underflow: XLA would merge a division with the next.
     tiny = jnp.finfo(vectors.dtype).tiny
     scaled = jnp.where(has_one, vectors * (1 / size.clip(tiny, 0.5 / tiny)), 1)
-    return nan_where(~has_one, scaled / jnp.sqrt(row_sum(jnp.square(scaled)))[..., None])
+    return nan_where(~has_one, scaled / jnp.sqrt(jnp.square(scaled).sum(-1))[..., None])
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3), inline=True)
