@@ -8,7 +8,8 @@ from scipy import special
 from scipy.spatial.distance import cdist
 
 import jax_ops
-from tests.pairwise.judge import Matrix, check, exactly, points, squared_distance
+from jax_ops._src.pairs import chunks
+from tests.pairwise.judge import Matrix, check, exactly, only_kernels, points, squared_distance
 from tests.support import (
     BF16,
     F16,
@@ -320,3 +321,26 @@ def test_higher_derivatives(order, width, kernels):
     exact = exactly(derivative(Matrix), *arrays)
     for own, expected in zip(jax.tree.leaves(found), jax.tree.leaves(exact), strict=True):
         assert_near(own, expected, 2e-5)
+
+
+@pytest.mark.parametrize("dtype", [BF16, F16, F32])
+@pytest.mark.parametrize("budget", [1 << 14, 1 << 27])
+def test_wide_gradients_come_from_stored_weights(budget, dtype, monkeypatch):
+    monkeypatch.setattr(chunks, "BUDGET_BYTES", budget)
+    rng = np.random.default_rng(0)
+
+    def call(pairwise, x, y, scale, bias):
+        def fn(row, column):
+            return scale * (row[0] @ column[0]) + column[2]
+
+        def of_one(x):
+            rows, columns = (x, np.arange(150)), (y, np.arange(131), bias)
+            matrix = pairwise(fn, rows, columns, where=lambda a, b: a[1] != b[1])
+            return matrix.reduce("logsumexp", 1)
+
+        return jax.vmap(of_one)(x)
+
+    x, y = points(rng, 300, 264, dtype).reshape(2, 150, -1), points(rng, 131, 264, dtype)
+    with only_kernels():
+        arrays = (x, y, np.float32(20), normal(rng, 131))
+        check(call, *arrays, tolerance=6e-3 if dtype == BF16 else 2e-3)

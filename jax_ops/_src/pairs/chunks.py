@@ -1,7 +1,7 @@
 """Any program in plain JAX, a chunk of pairs at a time."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -27,16 +27,30 @@ def run(
     is_padded: bool,
 ) -> Arrays:
     """The partials of all the sinks. The platform is None if it is not known."""
-    axes = program.signature().axes(operands, types)
     is_gpu = platform not in (None, "cpu")
     budget = min(BUDGET_BYTES, CPU_BUDGET_BYTES) if platform == "cpu" else BUDGET_BYTES
     pair_bytes = footprint.bytes_for_each_pair(program, operands, fuses=is_gpu)
-    lengths = _lengths(axes, program, max(budget // pair_bytes, 1)) if pair_bytes else {}
 
     def of_chunk(chunk: Arrays, shapes: Mapping[str, Shaped], anchors: bool) -> Arrays:
         dense = Dense(program, chunk, platform, anchors)
         return {n: a for sink in program.sinks for n, a in dense.partials(sink, shapes).items()}
 
+    pairs = max(budget // pair_bytes, 1) if pair_bytes else None
+    return merged(of_chunk, program, operands, types, pairs, is_padded)
+
+
+def merged(
+    of_chunk: Callable[[Arrays, Mapping[str, Shaped], bool], Arrays],
+    program: Program,
+    operands: Arrays,
+    types: Mapping[str, Shaped],
+    pairs: int | None,
+    is_padded: bool,
+) -> Arrays:
+    """The partials of chunks of at most so many pairs. `of_chunk` gets one's operands, the types of
+    its partials, and whether its anchors leave anything out."""
+    axes = program.signature().axes(operands, types)
+    lengths = _lengths(axes, program, pairs) if pairs else {}
     empty = {n: a for sink in program.sinks for n, a in partials.identity(sink, types).items()}
     if any(size == 0 for label, size in axes.sizes.items() if not label.startswith("of_")):
         return empty

@@ -37,9 +37,16 @@ class Dense:
     """Its arrays have the leading axes, then rows, then columns, any of which may broadcast."""
 
     def __init__(
-        self, program: Program, operands: Arrays, platform: str | None, anchors: bool
+        self,
+        program: Program,
+        operands: Arrays,
+        platform: str | None,
+        anchors: bool,
+        stored: Mapping[Term, jax.Array] | None = None,
     ) -> None:
-        """With `anchors`, a row or a column counts only if its anchor is True."""
+        """With `anchors`, a row or a column counts only if its anchor is True. `stored` has the
+        weights of terms that a kernel has worked out and masked."""
+        self._stored = stored or {}
         self._program, self._operands, self._platform = program, operands, platform
         self._rounds = platform is not None and native.runs_gpu_kernels(platform)
         rows, columns = (operands[program.anchor(side)] for side in (Side.ROW, Side.COLUMN))
@@ -134,7 +141,7 @@ class Dense:
         )
 
     def _sum(self, sink: Sum, term: Term, shape: Shape) -> jax.Array:
-        weight = self._weight(term, 0)
+        weight = self._stored[term] if term in self._stored else self._weight(term, 0)
         summed = tuple(self._rank + axis for axis in sink.summed)
         # A term that lacks an axis of the batch still counts once for each member.
         members = self._operands[self._program.anchor(Side.ROW)].shape[: self._rank]
@@ -234,16 +241,18 @@ def _times_values(
 ) -> jax.Array:
     """The second product, summed over some of the leading axes too."""
     dtype = checks.promote(weight.dtype, checks.accumulator(values.dtype))
+    factors = values.dtype if weight.dtype == values.dtype else dtype
     leading = [*range(weight.ndim - 2)]
     kept = [axis for axis in leading if axis not in summed]
     i, j, r = range(len(leading), len(leading) + 3)
     product = jnp.einsum(
-        weight.astype(dtype),
+        weight.astype(factors),
         [*leading, i, j],
-        values.astype(dtype),
+        values.astype(factors),
         [*leading, j, r],
         [*kept, i, r],
         precision=_precision(exact or is_short(values.shape[-1])),
+        preferred_element_type=dtype,
     )
     return jnp.expand_dims(product, summed)
 

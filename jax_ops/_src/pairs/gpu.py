@@ -27,8 +27,8 @@ from jax_ops._src.pairs.program import (
 )
 from jax_ops._src.pairs.scalars import Unsupported
 
-_WIDEST_VALUES = 256
-"""Past this, it costs less to store chunks of the weights."""
+WIDEST_VALUES = 256
+"""Past this, it costs less to store chunks of the weights, as wide.py does."""
 _MOST_KEPT = 100
 """Registers for each row, of the sinks that share a launch."""
 _MOST_SPILLED_BYTES = 1024
@@ -97,9 +97,9 @@ def _narrowed(job: Job, sink: Sink, chip: compiler.Chip) -> list[Sink]:
         raise Unsupported(f"k is more than {_LARGEST_K}")
     if not (isinstance(sink, Sum | Softmax) and sink.terms[0].values):
         return [sink]
-    if sink.width > _WIDEST_VALUES:
-        raise Unsupported(f"it multiplies by vectors of more than {_WIDEST_VALUES}")
-    half = _WIDEST_VALUES // 2
+    if sink.width > WIDEST_VALUES:
+        raise Unsupported(f"it multiplies by vectors of more than {WIDEST_VALUES}")
+    half = WIDEST_VALUES // 2
     if sink.width <= half or (chip.has_warpgroups and not sink.terms[0].exact):
         return [sink]
 

@@ -65,7 +65,8 @@ class Instance:
         own = [*products.fetched, *(name for name in named if name not in products.copies)]
         self._operands = {name: job.operands[name].dtype for name in own} | self._formula.reads
         self._k = max(map(list_length, job.program.sinks))
-        self._has_map = not self._k and tile_map.can_be_made(job, self._body.mask)
+        visits_every_tile = self._k or (job.stores_pairs and job.summands == 1)
+        self._has_map = not visits_every_tile and tile_map.can_be_made(job, self._body.mask)
         self._mapped = products.fetched if target.chip.has_warpgroups else {}
         self._counters = [*["taken"] * (self._has_map and bool(self._mapped)), *self._tables]
 
@@ -147,13 +148,12 @@ class Instance:
         for name, shape in self._tables.items():
             copies = 1 << exact_sums.copy_bits(shape)
             buffers.add_counters(name, (*shape[:-1], copies, exact_sums.WORDS, shape[-1]), 2)
-        types = job.result_types(schedule.partials, self._words.floats)
+        types = job.result_types(schedule.splits, self._words.floats, schedule.parts)
+        matrices = {sink.name for sink in job.program.sinks if sink.side is Side.PAIR}
         for name in self._results():
             if name in types:
-                dtype = self._rounded.get(name) if schedule.partials == 1 else None
-                buffers.add_result(
-                    name, types[name], dtype, job.program.sinks[0].side is not Side.PAIR
-                )
+                dtype = self._rounded.get(name) if types[name].shape[0] == 1 else None
+                buffers.add_result(name, types[name], dtype, is_vector=name not in matrices)
             else:
                 size = schedule.blocks * schedule.list_entries * entry_bytes
                 buffers.add_workspace(name, size // 4)

@@ -48,22 +48,30 @@ class Job(Operands):
     def batch_without(self, axes: Container[int]) -> Shape:
         return tuple(1 if axis in axes else size for axis, size in enumerate(self.batch))
 
+    @property
+    def stores_pairs(self) -> bool:
+        return any(sink.side is Side.PAIR for sink in self.program.sinks)
+
     def splits(self, longest: int) -> range:
         """How many partials there may be. As memory allows, none has more columns than `longest`,
         past which a sum in float32 would show its rounding."""
-        types = self.result_types(1, np.dtype(np.float32)).values()
-        size = sum(math.prod(like.shape) for like in types) * max(
-            sink.dtype.itemsize for sink in self.program.sinks
+        row_bytes = sum(
+            dtype.itemsize * (self.columns * (self.summands > 1) if s.side is Side.PAIR else width)
+            for s in self._with_partials
+            for width, dtype in s.results.values()
         )
-        most = max(_PARTIALS_BYTES // max(size, 1), 1)
+        most = max(_PARTIALS_BYTES // max(self.members * self.rows * row_bytes, 1), 1)
         return range(min(-(-self.columns // longest), most), most + 1)
 
-    def result_types(self, partials: int, floats: DType) -> dict[str, Shaped]:
-        """In the kernel's own type of float. A result over pairs has its columns as its vector."""
-        leading = (partials, *self.batch_without(self.summed), self.rows)
+    def result_types(self, splits: int, floats: DType, parts: int = 1) -> dict[str, Shaped]:
+        """The partials, in the kernel's own type of float. `parts` share out the members that it
+        sums over. A result over pairs has its columns as its vector, which splits do not repeat."""
+        rows = (*self.batch_without(self.summed), self.rows)
         return {
             name: jax.ShapeDtypeStruct(
-                (*leading, self.columns if sink.side is Side.PAIR else width),
+                (parts, *rows, self.columns)
+                if sink.side is Side.PAIR
+                else (parts * splits, *rows, width),
                 dtype if dtype == np.int32 else floats,
             )
             for sink in self._with_partials

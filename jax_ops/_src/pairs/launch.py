@@ -4,12 +4,13 @@ A kernel's sinks are all of rows. So those of columns take a second launch, with
 exchanged, which needs no atomics and gives the same bits in every run.
 """
 
+import contextlib
 import dataclasses
 import functools
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -17,7 +18,7 @@ import jax.numpy as jnp
 
 from jax_ops._src.core import native
 from jax_ops._src.core.signature import Arrays, Shaped
-from jax_ops._src.pairs import chunks, cpu, folding, gpu
+from jax_ops._src.pairs import chunks, cpu, folding, gpu, wide
 from jax_ops._src.pairs.job import Job
 from jax_ops._src.pairs.program import (
     Program,
@@ -44,23 +45,30 @@ def run(
 ) -> Arrays:
     """The partials of all the sinks."""
     on_gpu = native.runs_gpu_kernels(platform)
+    of_rows = functools.partial(_of_rows, platform)
+    sinks = [] if program.selection else [*program.sinks]
+    found: Arrays = {}
+    if on_gpu and any(map(wide.is_wide, sinks)):
+        own = program.keeping(sink for sink in sinks if wide.is_wide(sink) or wide.can_join(sink))
+        wanted = {sink.name: types[sink.name] for sink in own.sinks}
+        with _or_in_chunks():
+            found |= wide.run(of_rows, own, operands, wanted, platform, is_padded)
+        sinks = [sink for sink in sinks if sink.name not in wanted]
+
     of_side: dict[Side, list[Sink]] = {side: [] for side in Side}
-    for sink in program.sinks:
+    for sink in sinks:
         is_of_rows = len(sink.side.value) < 2 and not is_table(sink)
         if is_of_rows or (on_gpu and gpu.takes(program, sink, types[sink.name])):
             of_side[sink.side].append(sink)
     # A sum over all pairs is that of either side's sums.
     host = Side.COLUMN if of_side[Side.COLUMN] and not of_side[Side.ROW] else Side.ROW
     of_side[host] += of_side.pop(Side.CONSTANT)
-    found: Arrays = {}
-    for side, sinks in of_side.items():
-        if sinks and not program.selection:
-            own = program.keeping(sinks)
-            own = own if side in (Side.ROW, Side.PAIR) else own.exchanged()
-            try:
-                found |= _of_rows(own, operands, platform, is_padded)
-            except Unsupported as reason:
-                _log.debug("A formula over pairs runs as plain JAX, because %s.", reason)
+    for side in filter(of_side.get, of_side):
+        own = program.keeping(of_side[side])
+        own = own if side in (Side.ROW, Side.PAIR) else own.exchanged()
+        with _or_in_chunks():
+            found |= of_rows(own, operands, is_padded)
+
     found = {name: jnp.broadcast_to(array, types[name].shape) for name, array in found.items()}
     if left := types.keys() - found.keys():
         wanted = {name: like for name, like in types.items() if name in left}
@@ -68,7 +76,15 @@ def run(
     return found
 
 
-def _of_rows(program: Program, operands: Arrays, platform: str, is_padded: bool) -> Arrays:
+@contextlib.contextmanager
+def _or_in_chunks() -> Iterator[None]:
+    try:
+        yield
+    except Unsupported as reason:
+        _log.debug("A formula over pairs runs as plain JAX, because %s.", reason)
+
+
+def _of_rows(platform: str, program: Program, operands: Arrays, is_padded: bool) -> Arrays:
     on_gpu = native.runs_gpu_kernels(platform)
     pieces = {sink.name: _with_one_accumulator(sink, operands, platform) for sink in program.sinks}
     simple = program.keeping(piece for own in pieces.values() for piece in own)
@@ -89,8 +105,8 @@ def _with_one_accumulator(sink: Sink, operands: Arrays, platform: str) -> Sequen
     if not isinstance(sink, Sum):
         return [sink]
     groups: dict[Any, list[Term]] = defaultdict(list)
+    on_gpu = native.runs_gpu_kernels(platform)
     for term in sink.terms:
-        on_gpu = native.runs_gpu_kernels(platform)
         shared = on_gpu and gpu.accumulator_of(sink, term, operands, platform)
         groups[shared or (term.values and term)].append(term)
     side = Side.ROW if sink.side is Side.CONSTANT and not is_table(sink) else sink.side

@@ -210,7 +210,7 @@ def _direct(demand: Demand) -> Iterator[Loop]:
         fits &= demand.registers(rows, columns) <= 140 and not (demand.has_few_rows and rows > 1)
         if fits or (rows, columns) == shapes[-1]:
             blocks = 2 if fits else 1
-            staged = 4 * columns if demand.sinks[0].side is Side.PAIR else staged
+            staged = 4 * columns if any(s.side is Side.PAIR for s in demand.sinks) else staged
             type = Type("DirectLoop", "Formula", rows, columns, staged, blocks)
             size = staged * demand.formula.column_bytes
             yield Loop(type, "direct", 256, 64 * rows, staged, rows * columns, size, 2)

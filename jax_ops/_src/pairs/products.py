@@ -79,12 +79,15 @@ class Products:
 
     def share_operands(self, fit: Callable[[int, int], bool]) -> None:
         """Fetches an operand once for all its products, if a tile's boxes of rows and of columns
-        then `fit` in shared memory together. Otherwise they stream through it."""
+        then `fit` in shared memory together. Otherwise they stream through it, as plain dot
+        products do too, which then start sooner."""
         first: dict[Any, str] = {}
         for name, each in self._fetched.items():
             first.setdefault(each.source or name, name)
         kept = [self._fetched[name] for name in first.values()]
-        self.streams = not fit(*(sum(k.boxes for k in kept if k.side is s) for s in _SIDES))
+        gains = bool(self._values) or len(kept) < len(self._fetched)
+        boxes = (sum(each.boxes for each in kept if each.side is side) for side in _SIDES)
+        self.streams = not (gains and fit(*boxes))
         for name, each in [*self._fetched.items()]:
             if self.streams and each.in_values and each.source:
                 self._job.operands[name] = self._without_absent(self._job.operands[name])

@@ -33,10 +33,6 @@ class Schedule:
     list_entries: int
     list_pitch: int
 
-    @property
-    def partials(self) -> int:
-        return self.parts * (1 if self.job.program.sinks[0].side is Side.PAIR else self.splits)
-
     @staticmethod
     def of(
         job: Job, loop: Loop, chip: Chip, column_bytes: int, k: int, entry_bytes: int
@@ -86,12 +82,12 @@ def _shares(
     # What a work tile costs besides its columns: its start, its results and their merging.
     has_vectors = any(map(has_long_values, job.program.sinks))
     overhead = (192 + 256 * k + 768 * has_vectors) / loop.tile_columns
-    is_matrix = job.program.sinks[0].side is Side.PAIR
+    holds_one_tile = job.stores_pairs and job.summands > 1
     allowed = job.splits(_LONGEST_SPLIT // job.summands or 1)
 
     def shares(partials: int) -> tuple[int, int]:
         parts = min(partials, job.summands)
-        return -(-job.summands // parts), 1 if is_matrix else -(-tiles // (partials // parts))
+        return -(-job.summands // parts), 1 if holds_one_tile else -(-tiles // (partials // parts))
 
     def time(share: tuple[int, int]) -> float:
         count = job.members * row_blocks * -(-job.summands // share[0]) * -(-tiles // share[1])

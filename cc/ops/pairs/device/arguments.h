@@ -50,7 +50,7 @@ class WorkTile {
   const Arguments& arguments;
   const uint32_t serial;
   int first_row, split, part = 0;
-  static constexpr bool kHasTileMap = Arguments::kTileMap >= 0;
+  static constexpr bool kHasTileMap = Arguments::kTileMap >= 0, kSums = Arguments::kSummed != 0;
   using Tiles = Conditional<kHasTileMap, MappedTiles<kTileColumns>, EveryTile<kTileColumns>>;
 
   // A block takes every so many, and so may stay on its multiprocessor.
@@ -63,7 +63,7 @@ class WorkTile {
 
   // Moves on to the next of the members that are summed, if there is one.
   JAX_OPS_DEVICE bool advance() {
-    if (!Arguments::kSummed || ++summand_ == end_) return false;
+    if (!kSums || ++summand_ == end_) return false;
     place<true>(summand_);
     return true;
   }
@@ -110,7 +110,7 @@ class WorkTile {
     const uint32_t last = arguments.row_blocks.value - 1;
     first_row = (arguments.goes_upward ? last - block : block) * kBlockRows;
     split = arguments.splits.take_digit(number);
-    if constexpr (Arguments::kSummed != 0) {
+    if constexpr (kSums) {
       part = arguments.parts.take_digit(number);
       summand_ = part * int(arguments.part_summands);
       end_ = min<int>(summand_ + arguments.part_summands, arguments.summands);

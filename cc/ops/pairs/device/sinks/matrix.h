@@ -1,4 +1,4 @@
-// The weights themselves, summed over some members of the batch. A work tile has one tile for this.
+// The weights themselves. If they are summed over members of the batch, a work tile has one tile.
 #pragma once
 
 #include "ops/pairs/device/sinks/sink.h"
@@ -17,21 +17,28 @@ class MatrixSink : public WithoutProduct {
 
   template <class Weights>
   JAX_OPS_DEVICE void add(const Work&, int r, int c, const Weights& weights, bool counts) {
-    sums_[r][c] = counts ? sums_[r][c] + weights.of[kWeight] : sums_[r][c];
+    const float weight = counts ? weights.of[kWeight] : 0;
+    sums_[r][c] = Work::kSums ? sums_[r][c] + weight : weight;
   }
 
   template <class Tile>
-  JAX_OPS_DEVICE void end_tile(const Work&, const Tile&) {}
+  JAX_OPS_DEVICE void end_tile(const Work& work, const Tile& tile) const {
+    if (!Work::kSums) store(work, tile.first - Layout::first_column());
+  }
 
   JAX_OPS_DEVICE void finish(const Work& work) const {
-    if (kIsSame<Rounded, float> || work.arguments.parts.value > 1) return store<float>(work, 1);
-    store<Rounded>(work, work.number(kFactor));
+    if (Work::kSums) store(work, work.split * Loop::kTileColumns);
   }
 
  private:
+  JAX_OPS_DEVICE void store(const Work& work, int first) const {
+    if (kIsSame<Rounded, float> || (Work::kSums && work.arguments.parts.value > 1))
+      return store_as<float>(work, first, 1);
+    store_as<Rounded>(work, first, work.number(kFactor));
+  }
+
   template <class T>
-  JAX_OPS_DEVICE void store(const Work& work, float factor) const {
-    const int first = work.split * Loop::kTileColumns;
+  JAX_OPS_DEVICE void store_as(const Work& work, int first, float factor) const {
     unrolled<Loop::kRows>([&](int r) {
       const int row = work.first_row + Layout::template row<Loop::kRows>(r);
       T* const to =
