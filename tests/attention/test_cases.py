@@ -164,6 +164,29 @@ def test_a_table_and_its_gradient(name):
         check(call, *problem(150, dtype=BF16), normal(np.random.default_rng(0), shape))
 
 
+def test_a_table_for_each_head_of_a_group_whose_key_is_summed():
+    query, *others = problem(140, heads=4, key_heads=2, dtype=BF16)
+
+    def call(f, key, value, table):
+        def score_fn(z, head, i, j):
+            own = table[head, abs(i - j)] if f is attention else table[head][abs(i - j)]
+            return z + own
+
+        return f(query.astype(key.dtype), key, value, score_fn=score_fn)
+
+    check(call, *others, normal(np.random.default_rng(0), (4, 140)))
+
+
+def test_vmap_over_tables_alone():
+    def call(f, query, key, value, tables):
+        def attend(table):
+            return f(query, key, value, score_fn=lambda z, _, i, j: z + table[abs(i - j)])
+
+        return jax.vmap(attend)(tables)
+
+    check(call, *problem(140, dtype=BF16, batch=1), normal(np.random.default_rng(0), (2, 140)))
+
+
 def test_a_table_with_slopes_and_a_traced_scale():
     def call(f, query, key, value, table, slopes, scale):
         def score_fn(z, head, i, j):

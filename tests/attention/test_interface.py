@@ -6,6 +6,7 @@ from flax import linen, nnx
 from jax.sharding import AxisType, NamedSharding
 
 import jax_ops
+from jax_ops._src.pairs import launch
 from jax_ops.layers import linen as our_linen
 from jax_ops.layers import nnx as our_nnx
 from tests.attention.judge import attention, problem
@@ -64,6 +65,25 @@ def test_any_leading_axes():
     assert_same(found.reshape(exact.shape), exact)
     alone = jax_ops.dot_product_attention(query[1], key[1], value[1], key_value_seq_lengths=[6])
     assert_same(alone, exact[1])
+
+
+def test_an_integer_bias_and_a_list_of_ids():
+    arrays, bias = problem(9, dtype=F64), -np.abs(np.arange(9) - np.arange(9)[:, None])
+    ids = np.arange(9) // 3, np.arange(9) % 3
+    exact = exactly(lambda *a: attention(*a, segment_ids=ids), *arrays, bias)
+    assert_same(jax_ops.dot_product_attention(*arrays, bias, segment_ids=[*ids]), exact)
+
+
+@pytest.mark.parametrize("in_kernel", [True, False])
+def test_a_shared_cache_is_not_expanded_for_each_length(in_kernel, monkeypatch):
+    monkeypatch.setattr(launch, "avoids_small_kernels", not in_kernel)
+    query, key, _ = problem(1, 2048, size=64, batch=32)
+
+    def decode(query, cache, lengths):
+        return jax_ops.dot_product_attention(query, cache, cache, key_value_seq_lengths=lengths)
+
+    compiled = jax.jit(decode).lower(query, key[:1], np.arange(32)).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < key.nbytes // 2
 
 
 @pytest.mark.skipif(HAS_GPU_KERNELS, reason="a GPU copies float32 operands")

@@ -17,6 +17,8 @@ class HostCompiler:
         module = _jax_ops.__file__
         self._command = [
             *("g++", "-std=c++17", "-O1", "-shared", "-fPIC", "-fno-strict-aliasing", "-w"),
+            # Or GCC 12 can take a loop's address for null, and then drop a call's stores.
+            "-fno-ivopts",
             '-DJAX_OPS_VENDOR_HEADER="emulator/vendor.h"',
             *(f"-I{folder}" for folder in (compiler.HEADERS, TESTS, TESTS.parent / "cc")),
             *("-x", "c++", "-", "-x", "none", module),

@@ -7,14 +7,26 @@ import pytest
 
 import jax_ops
 from tests.pairwise.judge import Matrix, check, exactly, only_kernels
-from tests.support import BF16, F32, F64, HAS_GPU_KERNELS, assert_near, normal, run_with
+from tests.support import (
+    BF16,
+    F32,
+    F64,
+    HAS_GPU_KERNELS,
+    assert_near,
+    compile_with,
+    normal,
+    run_with,
+)
 
 RNG = np.random.default_rng(0)
 KINDS = RNG.integers(-3, 9, 70).astype(np.int32), RNG.integers(0, 40, 90).astype(np.int32)
 LOOK_UPS = {
     "two indices": lambda t, a, b: t[a, b],
     "one after the other": lambda t, a, b: t.T[(a + b) % 40][b % 7],
-    "a row's own table": lambda t, a, b: t[a][b],
+    "a row, and then its entry": lambda t, a, b: t[a][b],
+    "three steps": lambda t, a, b: t.reshape(7, 2, 4, 5)[a][a % 2][b % 4, (a + b) % 5],
+    "a row's own table": lambda t, a, b: jnp.sin(t[a])[b],
+    "out of range": lambda t, a, b: t[jnp.stack([a + b, a - b]), 3].sum(),
     "filled": lambda t, a, b: t.ravel().at[a * b * 3].get(mode="fill", fill_value=0.5),
     "a few entries": lambda t, a, b: jnp.take(t[0], jnp.stack([a + b, b]), mode="clip").prod(),
     "a window": lambda t, a, b: jax.lax.dynamic_slice(t, (a, b), (2, 3))[1].sum(),
@@ -119,5 +131,32 @@ def test_the_gradient_of_the_k_best():
             return table[row[1], column[1]] + row[0] * column[0]
 
         return pairwise(fn, (x, KINDS[0]), (y, KINDS[1])).top_k(3)[0]
+
+    check(call, *problem())
+
+
+def test_a_row_of_a_table_is_not_stored_for_each_row():
+    def total(table, kinds):
+        return jax_ops.pairwise(lambda a, b: table[a][b], kinds, kinds).reduce("sum", 1)
+
+    compiled = compile_with(["pairs"], total, np.ones((2, 4096), F32), np.ones(4096, np.int32))
+    assert compiled.memory_analysis().temp_size_in_bytes < 4 << 20
+
+
+@pytest.mark.skipif(jax.device_count() < 2, reason="it needs two devices")
+@pytest.mark.parametrize("name", ["two indices", "a row, and then its entry", "filled"])
+def test_inside_shard_map(name):
+    mesh = jax.make_mesh((2,), ("rows",), (jax.sharding.AxisType.Auto,))
+
+    def call(pairwise, x, y, table):
+        def of_shard(x, kinds, y, table):
+            def fn(row, column):
+                return LOOK_UPS[name](table, row[1], column[1]) * row[0] * column[0]
+
+            return pairwise(fn, (x, kinds), (y, KINDS[1])).reduce("sum", 1)
+
+        specs = (jax.P("rows"), jax.P("rows"), jax.P(), jax.P())
+        sharded = jax.shard_map(of_shard, mesh=mesh, in_specs=specs, out_specs=jax.P("rows"))
+        return (of_shard if pairwise is Matrix else sharded)(x, KINDS[0], y, table)
 
     check(call, *problem())

@@ -45,6 +45,8 @@ def matrices(arrays: Arrays, bias: Any, mask: Any) -> Arrays:
         if name == "mask":
             checks.mask(name, array, shape, "the scores")
         else:
+            if jnp.issubdtype(array.dtype, jnp.integer):  # Such as minus a distance.
+                array = array.astype(checks.accumulator(arrays["query"].dtype))
             checks.require_floats(name, array)
             checks.require_broadcast(name, array, shape, "the scores")
         found[name] = jnp.expand_dims(array, range(len(shape) - array.ndim))
@@ -61,7 +63,7 @@ def sequences(
         "key_value_seq_lengths": (key_lengths, ()),
         "query_offset": (None if type(offset) is int and offset == 0 else offset, ()),
     }
-    if isinstance(segment_ids, tuple) and len(segment_ids) == 2 and np.ndim(segment_ids[0]):
+    if _is_pair(segment_ids):
         given |= {"segment_ids[0]": (segment_ids[0], (queries,))}
         given |= {"segment_ids[1]": (segment_ids[1], (keys,))}
     elif segment_ids is not None and queries != keys:
@@ -134,6 +136,13 @@ def options(
 
 def key(given: Any, options: Options) -> jax.Array | None:
     return checks.dropout_key(given, options.dropout_rate) if options.dropout_rate else None
+
+
+def _is_pair(ids: Any) -> bool:
+    """A list of two lists is rather the ids of two examples."""
+    if not isinstance(ids, tuple | list) or len(ids) != 2 or not np.ndim(ids[0]):
+        return False
+    return isinstance(ids, tuple) or not isinstance(ids[0], list)
 
 
 def _positions(array: jax.Array) -> jax.Array:

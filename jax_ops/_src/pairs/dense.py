@@ -167,8 +167,8 @@ class Dense:
         return total.swapaxes(-2, -3) if sink.side is Side.TRANSPOSED else total
 
     def _values(self, name: str) -> jax.Array:
-        values, present = self._operands[name], self._program.present(self._program.sides[name])
-        return jnp.where(self._operands[present], values, 0) if present else values
+        program = self._program
+        return program.without_absent(self._operands, self._operands[name], program.sides[name])
 
     def _chosen_columns(self) -> tuple[jax.Array, int]:
         assert self._chosen is not None

@@ -86,9 +86,7 @@ def run(job: Job) -> Arrays:
 
 
 def _summed_by_all(sinks: Sequence[Sink]) -> list[int]:
-    """A table is summed wherever it is added to."""
-    summed = [set(sink.summed) for sink in sinks if not is_table(sink)]
-    return sorted(set.intersection(*summed)) if summed else []
+    return sorted(set.intersection(*(set(sink.summed) for sink in sinks)))
 
 
 def _narrowed(job: Job, sink: Sink, chip: compiler.Chip) -> list[Sink]:
@@ -117,8 +115,9 @@ def _narrowed(job: Job, sink: Sink, chip: compiler.Chip) -> list[Sink]:
 
 
 def _launches(job: Job, sinks: Sequence[Sink]) -> Iterator[list[Sink]]:
-    """A launch has one k, and as many sinks as there are registers for. It holds a result for each
-    member that only some of its sinks sum over, and so those must be small."""
+    """A launch has one k, and as many sinks as there are registers for. It sums over the axes of
+    the batch that all its sinks sum over, and XLA does the rest. So sinks with large results share
+    a launch only if they sum over the same axes."""
 
     def summed(sink: Sink) -> frozenset[int]:
         return frozenset(axis for axis in sink.summed if job.batch[axis] > 1)
@@ -129,7 +128,7 @@ def _launches(job: Job, sinks: Sequence[Sink]) -> Iterator[list[Sink]]:
     for sink in sinks:
         axes = summed(sink)
         if not plan.has_long_values(sink) and sink.side is not Side.PAIR:
-            joined = (own for own in large if own <= axes or is_table(sink))
+            joined = (own for own in large if own <= axes)
             axes = next(joined, frozenset())
         alike[list_length(sink) or usual, axes].append(sink)
     for own in alike.values():

@@ -62,6 +62,8 @@ class Equation:
     inputs: tuple[Value, ...]
     mesh: AbstractMesh
     """The one that it was traced under."""
+    stays_in_body: bool = False
+    """Even if it depends on one side alone."""
     outputs: tuple[Value, ...] = field(init=False)
 
     def __post_init__(self) -> None:

@@ -187,8 +187,7 @@ class Products:
         return self._values[-1], unit, scale
 
     def _without_absent(self, values: jax.Array) -> jax.Array:
-        present = self._job.program.present(Side.COLUMN)
-        return jnp.where(self._job.operands[present], values, 0) if present else values
+        return self._job.program.without_absent(self._job.operands, values, Side.COLUMN)
 
     def _dot(
         self,

@@ -14,11 +14,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jax_ops._src.core import checks
 from jax_ops._src.core.checks import DType
-from jax_ops._src.core.signature import Result, Shaped, Signature
+from jax_ops._src.core.signature import Arrays, Result, Shaped, Signature
 from jax_ops._src.pairs.graph import COLUMN, ROW, Graph
 
 SHORT_VECTOR = 16
@@ -356,6 +357,14 @@ class Program:
 
     def present(self, side: Side) -> str | None:
         return next((name for name in self.storage.present if self.sides[name] is side), None)
+
+    def without_absent(self, operands: Arrays, values: jax.Array, side: Side) -> jax.Array:
+        """With zeros for absent vectors, since a weight of 0 would not keep a NaN out of a product.
+        One that members share is absent only if it is for all, or it would have to be expanded."""
+        if not (name := self.present(side)):
+            return values
+        shared = [axis for axis, size in enumerate(values.shape[:-2]) if size == 1]
+        return jnp.where(operands[name].any(shared, keepdims=True), values, 0)
 
     def labels(self, side: Side) -> tuple[str, ...]:
         return ("m", "chosen") if self.selection and side is Side.PAIR else tuple(side.value)

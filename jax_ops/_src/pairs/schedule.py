@@ -26,8 +26,8 @@ class Schedule:
     part_summands: int
     blocks: int
     section: int
-    """How many members take turns. Under a causal mask their longest rows then come first, and
-    the last work tiles are short."""
+    """The work tiles of this many members are interleaved, longest rows first. Under a causal mask
+    the launch then ends with short ones, and no block is left working alone."""
     k: int
     tile_stride: int
     list_entries: int

@@ -7,7 +7,7 @@ vectors like any other, and only the lowering makes that sparse.
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -17,7 +17,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jax_ops._src.core import checks
-from jax_ops._src.pairs.graph import PAIR, Equation, Graph, Value
+from jax_ops._src.pairs.graph import COLUMN, IDENTITIES, PAIR, ROW, Equation, Graph, Value
 from jax_ops._src.pairs.program import Program, Sink, Sum, Term, is_short
 
 
@@ -69,39 +69,80 @@ def is_look_up(equation: Equation) -> bool:
     return result.sides == PAIR and is_short(result.size) and is_held and not is_fixed
 
 
-def flattened(table: jax.Array) -> jax.Array:
-    """A new value, even if it was flat, of a type that a kernel reads."""
-    flat = table.reshape(1, -1).ravel()
-    return flat.astype(jnp.int32 if table.dtype == bool else checks.widened(table.dtype))
+def source_of(equation: Equation) -> tuple[Value, list[Equation]]:
+    """A look-up's table, and the equations that index it, the last first. In `table[i][j]`, XLA
+    would otherwise store a row of the table for each `i`."""
+    table = value = equation.inputs[0]
+    steps, pending = [equation], []
+    while value.equation and value.sides in (ROW, COLUMN):
+        name = value.operation
+        if name == "dynamic_slice" and isinstance(value.arguments[0].size, int):
+            pending.append(value.equation)
+        elif name not in ("squeeze", *IDENTITIES):
+            return table, steps
+        value = value.arguments[0]
+    is_shared = pending and not value.sides and value.size < 2**31
+    return (value, steps + pending) if is_shared else (table, steps)
+
+
+def flattened(table: Value) -> Value:
+    """As the body reads it."""
+    dtype = np.dtype(np.int32) if table.dtype == bool else checks.widened(table.dtype)
+    return Value((table.size,), dtype, table.sides)
 
 
 def looked_up(
-    equation: Equation, is_stored: bool, flat: jax.Array, *indices: jax.Array
+    steps: Sequence[Equation], is_stored: bool, table: jax.Array, *indices: jax.Array
 ) -> jax.Array:
-    """The equation's result, from its flattened table. One that is not stored is in registers."""
-    (source, *_), (result,) = equation.inputs, equation.outputs
+    """The first step's result, from all the steps' indices. A table is stored, or in registers."""
+    given = iter(indices)
+    first, *rest = ([next(given) for _ in step.inputs[1:]] for step in steps)
+    equation, (result,), mode = steps[0], steps[0].outputs, steps[0].params.get("mode")
     read = _gathered if equation.name == "gather" else _sliced
-    entries = []
-    for position in np.ndindex(result.shape):
-        starts, offsets = read(equation.params, position, *indices)
-        place, is_inside = jnp.int32(0), jnp.bool_(True)
-        for axis, (length, size) in enumerate(
-            zip(source.shape, equation.params["slice_sizes"], strict=True)
-        ):
-            stride = math.prod(source.shape[axis + 1 :])
-            place += offsets.get(axis, 0) * stride
-            if axis in starts:
-                inside = starts[axis].clip(0, min(length - size, jnp.iinfo(starts[axis].dtype).max))
-                place += inside.astype(jnp.int32) * stride
-                is_inside &= inside == starts[axis]
-        entry = _look_up_p.bind(flat, place) if is_stored else jax.lax.select_n(place, *flat)
-        entry = entry.astype(result.dtype)
-        if equation.params.get("mode") == jax.lax.GatherScatterMode.FILL_OR_DROP:
-            entry = jnp.where(
-                is_inside, entry, np.asarray(equation.params["fill_value"], result.dtype)
+
+    def entry_at(position: Sequence[int]) -> jax.Array:
+        place, is_inside = _place(equation, *read(equation.params, position, *first))
+        for step, starts in zip(steps[1:], rest, strict=True):
+            place, _ = _place(
+                step, dict(enumerate(starts)), _unravelled(place, step.outputs[0].shape)
             )
-        entries.append(entry)
-    return jnp.stack(entries).reshape(result.shape)
+        entry = (
+            _look_up_p.bind(table, place) if is_stored else jax.lax.select_n(place, *table.ravel())
+        )
+        entry = entry.astype(result.dtype)
+        if mode == jax.lax.GatherScatterMode.FILL_OR_DROP:
+            return jnp.where(
+                is_inside, entry, np.asarray(equation.params["fill_value"], entry.dtype)
+            )
+        if mode == jax.lax.GatherScatterMode.PROMISE_IN_BOUNDS:  # As in JAX's own gradient.
+            return jnp.where(is_inside, entry, jax.lax.stop_gradient(entry))
+        return entry
+
+    return jnp.stack([*map(entry_at, np.ndindex(result.shape))]).reshape(result.shape)
+
+
+def _place(
+    step: Equation, starts: Mapping[int, jax.Array], offsets: Mapping[int, Any]
+) -> tuple[jax.Array, jax.Array]:
+    """In the step's flattened operand, and whether the slice fitted without being moved."""
+    shape, place, is_inside = step.inputs[0].shape, jnp.int32(0), jnp.bool_(True)
+    for axis, (length, size) in enumerate(zip(shape, step.params["slice_sizes"], strict=True)):
+        index = offsets.get(axis, 0)
+        if axis in starts:
+            inside = starts[axis].clip(0, min(length - size, jnp.iinfo(starts[axis].dtype).max))
+            index += inside.astype(jnp.int32)
+            is_inside &= inside == starts[axis]
+        place += index * math.prod(shape[axis + 1 :])
+    return place, is_inside
+
+
+def _unravelled(place: jax.Array, shape: Sequence[int]) -> dict[int, jax.Array]:
+    outermost, *inner = [axis for axis, size in enumerate(shape) if size > 1] or [0]
+    found = {}
+    for axis in inner[::-1]:
+        size = np.int32(shape[axis])
+        place, found[axis] = jax.lax.div(place, size), jax.lax.rem(place, size)
+    return found | {outermost: place}
 
 
 _Corner = tuple[dict[int, jax.Array], dict[int, int]]

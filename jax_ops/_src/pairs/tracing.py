@@ -154,6 +154,7 @@ class _Cut:
         self._elements: dict[Value, jax.Array] = {}
         self._products: dict[Value, patterns.Pattern] = {}
         self._tables: dict[Value, Value] = {}
+        """For each array that is looked up, the flat one that the body reads."""
 
     def outputs(self, traced: Traced, *elements: Value) -> list[Value]:
         constants = [Value(np.shape(array), array.dtype) for array in traced.jaxpr.consts]
@@ -184,10 +185,13 @@ class _Cut:
 
     def _operands(self, read: Collection[Value]) -> tuple[Builder, dict[Value, Input]]:
         """Those that give the body what it reads, and the input that stands for each value."""
-        frontier = [value for value in read if value in _ONE_SIDED and not _is_number(value)]
+        flat = {table: source for source, table in self._tables.items() if table in read}
+        frontier = [v for v in read if v in _ONE_SIDED and not _is_number(v) and v not in flat]
         products = {value: self._products[value] for value in read if value in self._products}
         vectors = [value for found in products.values() for value in found.vectors]
-        arrays = self._evaluated(dict.fromkeys(map(_before_widening, [*frontier, *vectors])))
+        arrays = self._evaluated(
+            dict.fromkeys(map(_before_widening, [*frontier, *vectors, *flat.values()]))
+        )
         builder = Builder(
             {ROWS: Side.ROW, COLUMNS: Side.COLUMN},
             {
@@ -199,14 +203,12 @@ class _Cut:
         def operand(value: Value) -> str:
             return builder.add(arrays[_before_widening(value)], _SIDES[value.sides])
 
-        def table(value: Value) -> str:
-            """It shares no operand with a vector that a kernel must spell out."""
-            return builder.add_new(arrays[_before_widening(value)], _SIDES[value.sides])
-
-        inputs: dict[Value, Input] = {
-            value: Read(table(value) if value in self._tables.values() else operand(value))
-            for value in frontier
-        }
+        inputs: dict[Value, Input] = {value: Read(operand(value)) for value in frontier}
+        for table, source in flat.items():
+            # It shares no operand with a vector, which a kernel would have to spell out.
+            array = arrays[_before_widening(source)]
+            array = array.astype(table.dtype) if array.dtype == bool else array
+            inputs[table] = Read(builder.add_new(array, _SIDES[table.sides]))
         for value, found in products.items():
             row, column = operand(found.row), operand(found.column)
             if found.kind is patterns.Kind.PRODUCTS:
@@ -237,18 +239,23 @@ class _Cut:
                 (like,) = equation.outputs
                 replaced[like] = self._product(found._replace(factors=tuple(factors)), like)
             elif tables.is_look_up(equation):
-                (like,), (source, *indices) = equation.outputs, map(now, equation.inputs)
-                look_up = functools.partial(tables.looked_up, equation, source.sides != PAIR)
-                replaced[like] = graph.applied(look_up, self._table(source), *indices)
+                replaced[equation.outputs[0]] = self._look_up(equation, now)
             elif any(value in replaced for value in equation.inputs):
                 anew = dataclasses.replace(equation, inputs=tuple(map(now, equation.inputs)))
                 replaced |= zip(equation.outputs, anew.outputs, strict=True)
         return [now(value) for value in outputs]
 
-    def _table(self, source: Value) -> Value:
-        if source not in self._tables:
-            self._tables[source] = graph.applied(tables.flattened, source)
-        return self._tables[source]
+    def _look_up(self, equation: Equation, now: Callable[[Value], Value]) -> Value:
+        table, steps = tables.source_of(equation)
+        table, is_stored = now(table), table.sides != PAIR
+        if is_stored:
+            table = self._tables.setdefault(table, tables.flattened(table))
+        given = [table, *(now(index) for step in steps for index in step.inputs[1:])]
+        found = graph.applied(functools.partial(tables.looked_up, steps, is_stored), *given)
+        # These know no mesh, so XLA could not bind them to arrays that vary over one.
+        for added in graph.equations_of([found], given):
+            added.stays_in_body = True
+        return found
 
     def _product(self, found: patterns.Pattern, like: Value) -> Value:
         """The factors that are numbers multiply the sum, in the body."""
@@ -286,6 +293,8 @@ class _OneSided:
 
     def __contains__(self, value: Any) -> bool:
         if value.sides == PAIR or value.operation in ("broadcast_in_dim", *graph.IDENTITIES):
+            return False
+        if value.equation and value.equation.stays_in_body:
             return False
         return not (value.operation == "convert_element_type" and _is_number(value.arguments[0]))
 
@@ -331,7 +340,7 @@ def _as_vectors(array: Any, like: Value) -> jax.Array:
     shape = (*array.shape[: array.ndim - len(like.shape)], like.size)
     if array.shape == shape:
         return jnp.asarray(array)
-    return jnp.reshape(array if not like.shape else sharding.without_reduced(array), shape)
+    return jnp.reshape(sharding.replicated(array, len(shape) - 1) if like.shape else array, shape)
 
 
 def _one_of(leaf: jax.Array, axes: int = 1) -> Any:

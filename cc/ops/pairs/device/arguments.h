@@ -1,4 +1,4 @@
-// A kernel's one argument, and a block's share of the work. jax_ops/_src/pairs/gpu.py fills it in.
+// A kernel's one argument, which jax_ops/_src/pairs/instance.py fills in, and a block's work.
 #pragma once
 
 #include "core/divisor.h"
