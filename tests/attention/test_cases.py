@@ -129,7 +129,7 @@ def test_groups_of_queries(queries, heads, key_heads):
 def test_a_bias_and_its_gradient(shape, size):
     arrays = problem(70, shape[-1], size=size, dtype=BF16, batch=5)
     bias = normal(np.random.default_rng(0), shape, BF16)
-    with only_kernels(HAS_GPU_KERNELS):
+    with only_kernels(HAS_GPU_KERNELS or size > 16):
         check(lambda f, *a: f(*a, is_causal=size == 8), *arrays, bias)
 
 
@@ -160,7 +160,7 @@ def test_a_table_and_its_gradient(name):
             return f(query, key, value, score_fn=lambda z, h, i, j: z + table[h, abs(j - i)])
         return f(query, key, value, score_fn=lambda z, *place: z + entry(table, *place))
 
-    with only_kernels(HAS_GPU_KERNELS):
+    with only_kernels():
         check(call, *problem(150, dtype=BF16), normal(np.random.default_rng(0), shape))
 
 

@@ -125,6 +125,24 @@ def test_each_entry_of_a_gradient_has_its_own_range():
     np.testing.assert_allclose(found, 2000 * sizes, rtol=1e-4)
 
 
+def test_a_long_sum_into_one_entry_keeps_its_digits():
+    """Two entries alternate, so that no run of pairs is summed first."""
+    vectors, kinds = np.zeros((6000, 17), F32), np.arange(6000, dtype=np.int32)
+
+    def total(table, vectors):
+        def fn(row, column):
+            return table[(row[1] + column[1]) % 2] + row[0] @ column[0]
+
+        return (
+            jax_ops.pairwise(fn, (vectors[:64], kinds[:64]), (vectors, kinds)).reduce("sum", None)
+            / 10
+        )
+
+    with only_kernels():
+        found = run_with(["pairs"], jax.grad(total, (0, 1)), np.ones(2, F32), vectors)[0]
+    np.testing.assert_allclose(found, 64 * 6000 / 20, rtol=2e-6)
+
+
 def test_the_gradient_of_the_k_best():
     def call(pairwise, x, y, table):
         def fn(row, column):

@@ -16,7 +16,8 @@ constexpr int kMappedSide = 64;
 // clang-format off
 #define JAX_OPS_OTHER_OPCODES(X) \
   X(number) X(read_float) X(read_integer) X(read_boolean) X(look_up) X(select) \
-  X(dot) X(distance) X(sum) X(weighted_sum) X(softmax) X(best) X(product)
+  X(dot) X(distance) X(sum) X(weighted_sum) X(softmax) X(best) X(product) \
+  X(add_to_columns) X(add_to_element) X(add_to_table)
 
 #define JAX_OPS_FLOAT(name, ...) float_##name,
 #define JAX_OPS_INTEGER(name, ...) integer_##name,
@@ -60,6 +61,11 @@ struct Register {
 //   softmax:      the same, where the values may be -1; its results are three buffers in a row
 //   best:         the buffer of the values, which that of the indices follows, and k; b is the mask
 //   product:      the result's buffer
+//   add_to_columns: as for weighted_sum, with the rows' values, and the result's stride for parts
+//   add_to_element: the result's buffer, the place in its vector, and its stride for parts
+//   add_to_table:   the buffer and that stride; b is the place, and each entry is a sum and its
+//   error
+// The last three add to memory, so the tasks of a part run one after another.
 // A sink keeps its state in `result`. A product keeps its rows' vectors in `a`.
 struct Instruction {
   Opcode opcode;
@@ -76,7 +82,8 @@ struct Launch {
   const int64_t *extents, *strides;
   int rank;
   int64_t tile_map;  // A buffer, or -1. It is as in device/tiles.h, for squares of kMappedSide.
-  int64_t present;   // A buffer, or -1. Where it is false, a column's values may hold anything.
+  // Buffers, or -1. Where they are false, that side's values may hold anything.
+  int64_t present_rows, present_columns;
   // Those that no column changes come first, and run once for each task.
   const Instruction *instructions, *for_each_tile, *end;
 };
@@ -85,7 +92,8 @@ struct Launch {
 template <cpu::Isa>
 struct CpuTask {
   static int rows(const Launch& launch);
-  static void run(const Launch& launch, int64_t group, int64_t split, int64_t first_row);
+  static void run(const Launch& launch, int64_t group, int64_t split, int64_t first_row,
+                  int64_t part);
 };
 
 }  // namespace jax_ops::pairs

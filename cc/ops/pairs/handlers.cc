@@ -32,7 +32,9 @@ struct PairsOp {
     Launch launch{number("rows"),          number("columns"), number("splits"),
                   number("split_columns"), number("vectors"), call.attribute<bool>("is_double")};
     for (int i = 0; i < call.buffers(); ++i) launch.buffers.push_back(call.buffer(i).data);
-    launch.tile_map = number("tile_map"), launch.present = number("present");
+    launch.tile_map = number("tile_map");
+    launch.present_rows = number("present_rows");
+    launch.present_columns = number("present_columns");
     launch.extents = extents.begin(), launch.rank = extents.size();
     launch.strides = call.attribute<xla::Numbers>("strides").begin();
     launch.instructions = reinterpret_cast<const Instruction*>(code.begin());
@@ -44,9 +46,20 @@ struct PairsOp {
     cpu::visit_instruction_set([&](auto isa) {
       const int64_t rows = CpuTask<isa>::rows(launch), blocks = ceil_div(launch.rows, rows);
       const int64_t pairs = rows * min(launch.split_columns, launch.columns);
-      pool.for_parts(groups, launch.splits * blocks, pairs, [&](int64_t group, int64_t part) {
-        CpuTask<isa>::run(launch, group, part / blocks, part % blocks * rows);
-      });
+      const auto run = [&](int64_t group, int64_t task, int64_t part) {
+        CpuTask<isa>::run(launch, group, task / blocks, task % blocks * rows, part);
+      };
+      const int64_t tasks = launch.splits * blocks;
+      const int64_t parts = number("parts"), sharing = number("sharing");
+      if (parts == 0)
+        return pool.for_parts(groups, tasks, pairs, [&](int64_t g, int64_t t) { run(g, t, 0); });
+      // So many neighbouring groups are `sharing` results. A part has whole groups if it can.
+      const int64_t unit = parts <= sharing ? tasks : 1, units = sharing * tasks / unit;
+      const auto run_part = [&](int64_t owner, int64_t part) {
+        for (int64_t i = units * part / parts * unit; i < units * (part + 1) / parts * unit; ++i)
+          run(owner * sharing + i / tasks, i % tasks, part);
+      };
+      pool.for_parts(groups / sharing, parts, ceil_div(pairs * sharing * tasks, parts), run_part);
     });
   }
 

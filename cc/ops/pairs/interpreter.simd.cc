@@ -20,16 +20,20 @@ struct ConvertVector {
   }
 };
 
+template <int kCount>
+using Count = std::integral_constant<int, kCount>;
+
 template <class Acc>
 class Task {
  public:
   static constexpr int kWidth = kLanes<Acc>, kRows = kTileVectors * kWidth;
 
-  Task(const Launch& launch, int64_t group, int64_t split, int64_t first_row)
+  Task(const Launch& launch, int64_t group, int64_t split, int64_t first_row, int64_t part)
       : launch_(launch),
         group_(group),
         split_(split),
         first_row_(first_row),
+        part_(part),
         rows_(min<int64_t>(kRows, launch.rows - first_row)),
         memory_(new Slot[launch.vectors]) {}
 
@@ -138,6 +142,9 @@ class Task {
       case Opcode::sum: return add_to_sum(at);
       case Opcode::weighted_sum: return add_values(at, vectors(at.result));
       case Opcode::softmax: return add_to_softmax(at);
+      case Opcode::add_to_columns: return add_to_columns(at);
+      case Opcode::add_to_element: return add_to_element(at);
+      case Opcode::add_to_table: return add_to_table(at);
       case Opcode::best: return offer(at);
       case Opcode::product: return each_weight(at, [&](int r, V x) { vectors(at.result)[r] *= x; });
     }
@@ -185,31 +192,33 @@ class Task {
   template <bool kAdds, class Add>
   JAX_OPS_INLINE static void accumulate(V* result, int64_t count, const V* rows, int64_t depth,
                                         const Acc* numbers, int64_t stride, int64_t step, Add add) {
-    const auto block = [&](auto width, int64_t first) __attribute__((always_inline)) {
-      constexpr int kSize = width;
-      V sums[kSize][kTileVectors] = {};
+    // As many as the processor has registers for. Each loaded vector then serves four numbers.
+    constexpr int kVectors = kIsa == cpu::Isa::avx512 || kIsa == cpu::Isa::neon ? 4 : 2;
+    const auto block = [&](auto numbers_at_once, auto vectors_at_once, int64_t first,
+                           int vector) __attribute__((always_inline)) {
+      constexpr int kNumbers = numbers_at_once, kCount = vectors_at_once;
+      V sums[kNumbers][kCount] = {};
       const Acc* own = numbers + first * stride;
       for (int64_t k = 0; k < depth; ++k) {
-#pragma GCC unroll 4
-        for (int x = 0; x < kSize; ++x) {
-#pragma GCC unroll 4
-          for (int r = 0; r < kTileVectors; ++r)
-            add(sums[x][r], rows[k * kTileVectors + r], own[x * stride + k * step], k);
+#pragma GCC unroll 16
+        for (int i = 0; i < kNumbers * kCount; ++i) {
+          const int x = i / kCount, r = i % kCount;
+          add(sums[x][r], rows[k * kTileVectors + vector + r], own[x * stride + k * step], k);
         }
       }
 #pragma GCC unroll 16
-      for (int i = 0; i < kSize * kTileVectors; ++i) {
-        V& to = result[first * kTileVectors + i];
-        to = kAdds ? to + sums[i / kTileVectors][i % kTileVectors]
-                   : sums[i / kTileVectors][i % kTileVectors];
+      for (int i = 0; i < kNumbers * kCount; ++i) {
+        const int x = i / kCount, r = i % kCount;
+        V& to = result[(first + x) * kTileVectors + vector + r];
+        to = kAdds ? to + sums[x][r] : sums[x][r];
       }
     };
-    // As many as the processor has registers for.
-    constexpr int kAtOnce = kIsa == cpu::Isa::avx512 || kIsa == cpu::Isa::neon ? 4 : 2;
     int64_t first = 0;
-    for (; first + kAtOnce <= count; first += kAtOnce)
-      block(std::integral_constant<int, kAtOnce>{}, first);
-    for (; first < count; ++first) block(std::integral_constant<int, 1>{}, first);
+    for (; first + 4 <= count; first += 4) {
+      for (int vector = 0; vector < kTileVectors; vector += kVectors)
+        block(Count<4>{}, Count<kVectors>{}, first, vector);
+    }
+    for (; first < count; ++first) block(Count<1>{}, Count<kTileVectors>{}, first, 0);
   }
 
   template <class Add>
@@ -259,7 +268,73 @@ class Task {
   }
 
   bool is_present(int64_t column) const {
-    return launch_.present < 0 || *address<bool>(launch_.present, 0, column);
+    return launch_.present_columns < 0 || *address<bool>(launch_.present_columns, 0, column);
+  }
+
+  // Here the lanes are elements of the values. Its state has those of each row, kRows at a time.
+  void add_to_columns(const Instruction& at) const {
+    const int64_t buffer = at.details[0], length = at.details[2];
+    for (int64_t first = 0; first < length; first += kRows) {
+      V sums[kTileColumns * kTileVectors];
+      accumulate<false>(sums, columns_, vectors(at.result) + first * kTileVectors, rows_,
+                        reinterpret_cast<const Acc*>(vectors(at.b)), kRows, 1,
+                        [](V& sum, V a, Acc b, int64_t) { sum += a * b; });
+      const int count = min<int64_t>(kRows, length - first);
+      for (int c = 0; c < columns_; ++c) {
+        Acc* const to = address<Acc>(buffer, 0, column_ + c) + part_ * at.details[3] + first;
+        const Acc* const from = reinterpret_cast<const Acc*>(sums + c * kTileVectors);
+        for (int i = 0; i < count; ++i) to[i] += from[i];
+      }
+    }
+  }
+
+  void hold_values_of_rows(const Instruction& at) const {
+    const int64_t length = at.details[2], present = launch_.present_rows;
+    for (int row = 0; row < rows_; ++row) {
+      const Acc* const from = address<Acc>(at.details[1], row, 0);
+      const bool counts = present < 0 || *address<bool>(present, row, 0);
+      for (int64_t first = 0; first < length; first += kRows) {
+        Acc* const to = reinterpret_cast<Acc*>(vectors(at.result) + (first + row) * kTileVectors);
+        const int count = counts ? min<int64_t>(kRows, length - first) : 0;
+        std::fill(std::copy_n(from + first, count, to), to + kRows, 0);
+      }
+    }
+  }
+
+  template <class T>
+  T element(const Register& held, int row, int c) const {
+    const V* vector = vectors(held) + c * held.column_stride + row / kWidth * held.row_stride;
+    return bit_cast<T>(reinterpret_cast<const Acc*>(vector)[row % kWidth]);
+  }
+
+  void add_to_element(const Instruction& at) const {
+    const int64_t buffer = at.details[0], step = column_stride(buffer);
+    for (int row = 0; row < rows_; ++row) {
+      Acc* const to = address<Acc>(buffer, row, column_) + at.details[1] + part_ * at.details[2];
+      for (int c = 0; c < columns_; ++c) to[c * step] += element<Acc>(at.a, row, c);
+    }
+  }
+
+  // An entry may take billions of weights, so it keeps what each addition rounds away. A run of
+  // pairs with one place is first summed in a register.
+  void add_to_table(const Instruction& at) const {
+    const int64_t buffer = at.details[0], step = column_stride(buffer);
+    Acc *entry = nullptr, run = 0;
+    const auto flush = [&] {
+      if (run == 0) return;
+      const Acc sum = entry[0] + run, added = sum - entry[0];
+      entry[1] += (entry[0] - (sum - added)) + (run - added);
+      entry[0] = sum, run = 0;
+    };
+    for (int row = 0; row < rows_; ++row) {
+      Acc* const table = address<Acc>(buffer, row, column_) + part_ * at.details[1];
+      for (int c = 0; c < columns_; ++c) {
+        Acc* const own = table + c * step + 2 * int64_t{element<Integer>(at.b, row, c)};
+        if (own != entry) flush(), entry = own;
+        run += element<Acc>(at.a, row, c);
+      }
+    }
+    flush();
   }
 
   // Its state is the maximum, the total, and then the sums of the values. `b` is for its own use.
@@ -325,6 +400,7 @@ class Task {
             vectors(at.a)[k * kTileVectors + row / kWidth][row % kWidth] = from[k];
         }
         return;
+      case Opcode::add_to_columns: return hold_values_of_rows(at);
       case Opcode::sum: return fill(state, 1, 0);
       case Opcode::product: return fill(state, 1, 1);
       case Opcode::weighted_sum: return fill(state, at.details[2], 0);
@@ -370,7 +446,7 @@ class Task {
   }
 
   const Launch& launch_;
-  const int64_t group_, split_, first_row_;
+  const int64_t group_, split_, first_row_, part_;
   const int rows_;
   const std::unique_ptr<Slot[]> memory_;
   std::unique_ptr<int64_t[]> offsets_;  // Of the group, in each buffer.
@@ -386,9 +462,10 @@ int CpuTask<kIsa>::rows(const Launch& launch) {
 }
 
 template <>
-void CpuTask<kIsa>::run(const Launch& launch, int64_t group, int64_t split, int64_t first_row) {
-  launch.is_double ? Task<double>(launch, group, split, first_row).run()
-                   : Task<float>(launch, group, split, first_row).run();
+void CpuTask<kIsa>::run(const Launch& launch, int64_t group, int64_t split, int64_t first_row,
+                        int64_t part) {
+  launch.is_double ? Task<double>(launch, group, split, first_row, part).run()
+                   : Task<float>(launch, group, split, first_row, part).run();
 }
 
 }  // namespace jax_ops::pairs

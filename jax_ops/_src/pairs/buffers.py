@@ -24,13 +24,21 @@ class Buffers:
         self._results: dict[str, Shaped] = {}
         self._moved: set[str] = set()
         self._zeroed: dict[str, Shaped] = {}
-        self.strides: list[list[int]] = []
+        self._strides: list[list[int]] = []
 
     def add(self, name: str, dtype: DType) -> None:
         self._operands[name] = self._job.operands[name].astype(dtype)
-        strides, rank = _dense_strides(self._operands[name].shape), self._rank
-        own = dict(zip(self._job.sides[name].value, strides[rank:], strict=False))
-        self.strides.append([*strides[:rank], own.get("m", 0), own.get("n", 0)])
+        self._add_strides(self._operands[name].shape, self._job.sides[name])
+
+    def _add_strides(self, shape: Shape, side: Side) -> None:
+        strides = _dense_strides(shape)
+        own = dict(zip(side.value, strides[self._rank :], strict=False))
+        self._strides.append([*strides[: self._rank], own.get("m", 0), own.get("n", 0)])
+
+    @property
+    def strides(self) -> list[list[int]]:
+        """Of every buffer of the call, which ends with those that take the place of zeros."""
+        return [*self._strides, *[[0] * (self._rank + 2)] * len(self._zeroed)]
 
     def add_mapped(self, name: str) -> None:
         """For a tensor map: (outer batch, the side's axis, inner batch, vector)."""
@@ -38,7 +46,7 @@ class Buffers:
         outer, inner = array.shape[:first], array.shape[first:-2]
         shape = (math.prod(outer), array.shape[-2], math.prod(inner), array.shape[-1])
         self._operands[name] = _in_order(array, self._own_order(array.shape)[0]).reshape(shape)
-        self.strides.append(
+        self._strides.append(
             [*(n << 32 for n in _dense_strides(outer)), *_dense_strides(inner), 0, 0]
         )
 
@@ -49,13 +57,17 @@ class Buffers:
             return self.add(name, dtype)
         order, (*batch, step, _) = self._own_order(array.shape)
         self._operands[name] = _in_order(array, order).astype(dtype)
-        self.strides.append([*batch, step, 0] if side is Side.ROW else [*batch, 0, step])
+        self._strides.append([*batch, step, 0] if side is Side.ROW else [*batch, 0, step])
 
     def add_counters(self, name: str, shape: Shape, words: int) -> None:
-        """An operand of zeros, which the kernel adds to. `call` returns it, and appends a buffer
-        for that. Each element is this many uint32."""
+        """Zeros that the kernel adds to, and `call` returns. Each is this many uint32."""
         self._operands[name] = self._zeroed[name] = jnp.zeros((*shape, words), jnp.uint32)
-        self.strides.append([*_dense_strides(shape)[: self._rank], 0, 0])
+        self._add_strides(shape, Side.CONSTANT)
+
+    def add_sums(self, name: str, shape: Shape, side: Side, dtype: DType) -> None:
+        """The same for floats, whose first axis is their copies."""
+        self._operands[name] = self._zeroed[name] = jnp.zeros(shape, dtype)
+        self._add_strides(shape[1:], side)
 
     def add_result(
         self, name: str, like: Shaped, dtype: DType | None = None, is_vector: bool = True
@@ -67,7 +79,7 @@ class Buffers:
             self._moved.add(name)
         shape = [like.shape[axis] for axis in order]
         self._results[name] = jax.ShapeDtypeStruct(shape, dtype or like.dtype)
-        self.strides.append([*strides[1:-1], strides[0]])
+        self._strides.append([*strides[1:-1], strides[0]])
 
     def _own_order(self, shape: Shape) -> tuple[list[int], list[int]]:
         """The axes with the side's before the inner ones, and each axis's stride in that order."""
@@ -78,7 +90,7 @@ class Buffers:
 
     def add_workspace(self, name: str, words: int) -> None:
         self._results[name] = jax.ShapeDtypeStruct((1,) * self._rank + (words,), np.uint32)
-        self.strides.append([0] * (self._rank + 2))
+        self._strides.append([0] * (self._rank + 2))
 
     def call(self, **attributes: Any) -> Arrays:
         in_place = {name: f"final_{name}" for name in self._zeroed}

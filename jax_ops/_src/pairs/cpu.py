@@ -13,12 +13,23 @@ from jax_ops._src.pairs.body import Body, words_for
 from jax_ops._src.pairs.buffers import Buffers
 from jax_ops._src.pairs.graph import COLUMN, PAIR, ROW
 from jax_ops._src.pairs.job import Job
-from jax_ops._src.pairs.program import Best, Distance, Dot, Product, Side, Sink, Softmax, Sum
+from jax_ops._src.pairs.one_pass import MOST_THREADS, OnePass
+from jax_ops._src.pairs.program import (
+    Best,
+    Distance,
+    Dot,
+    Product,
+    Side,
+    Sink,
+    Softmax,
+    Sum,
+    is_table,
+)
 from jax_ops._src.pairs.scalars import OPCODES, Kind, Scalar, Words, needed_for
 
 _VECTORS, _COLUMNS, _MAPPED_SIDE = native.extension.pairs_cpu_tile
-_TASKS = 64
-"""Enough for most machines' threads. It is fixed, so that their number changes no bits."""
+_MOST_ROWS = 16 * _VECTORS
+"""Of a task, with the widest vectors."""
 _SHORTEST_SPLIT, _LONGEST_SPLIT = 1 << 11, 1 << 13
 
 
@@ -44,25 +55,38 @@ def run(job: Job) -> Arrays:
     is_wide = words_for(job) != Words.sized(False, False)
     words = Words.sized(is_wide, is_wide)  # A register holds either.
     body = Body(job, words, False, _product)
-    steps = [step for sink in job.program.sinks for step in _steps(body, sink)]
+    one_pass = OnePass(job)
+    added = {sink.name: sink for sink in one_pass.sinks}
+    steps = [
+        step
+        for sink in job.program.sinks
+        for step in (
+            _adding(body, sink, one_pass.part_stride(sink))
+            if sink.name in added
+            else _steps(body, sink)
+        )
+    ]
 
     allowed, blocks = job.splits(_LONGEST_SPLIT), job.members * -(-job.rows // 64)
-    wanted = min(-(-_TASKS // blocks), job.columns // _SHORTEST_SPLIT, allowed[-1])
+    wanted = min(-(-MOST_THREADS // blocks), job.columns // _SHORTEST_SPLIT, allowed[-1])
     split_columns = -(-job.columns // (max(wanted, allowed[0]) * _COLUMNS)) * _COLUMNS
     splits = -(-job.columns // split_columns)
     results = job.result_types(splits, words.floats)
 
     has_map = tile_map.can_be_made(job, body.mask)
     maps = [tile_map.tile_map(job, body.mask, words, _MAPPED_SIDE, _MAPPED_SIDE)] if has_map else []
-    code = _Assembler(body, words, steps, [*maps, *results])
+    code = _Assembler(body, words, steps, [*maps, *added, *results])
     buffers = Buffers(job)
     for name, dtype in code.operands.items():
         buffers.add_in_own_order(name, dtype)
     for name in maps:
         buffers.add(name, np.dtype(np.uint32))
+    for name, sink in added.items():
+        buffers.add_sums(name, one_pass.shape(sink), sink.side, words.floats)
     for name, like in results.items():
         buffers.add_result(name, like)
-    present = job.program.present(Side.COLUMN)
+    numbers: dict[str | None, int] = {name: number for number, name in enumerate(code.operands)}
+    order, rank = one_pass.order, len(job.batch)
     found = buffers.call(
         rows=job.rows,
         columns=job.columns,
@@ -71,13 +95,17 @@ def run(job: Job) -> Arrays:
         vectors=code.vectors,
         is_double=is_wide,
         tile_map=len(code.operands) if has_map else -1,
-        present=[*code.operands].index(present) if present else -1,
-        extents=np.array(job.batch, np.int64),
-        strides=np.ravel(buffers.strides).astype(np.int64),
+        present_rows=numbers.get(job.program.present(Side.ROW), -1),
+        present_columns=numbers.get(job.program.present(Side.COLUMN), -1),
+        parts=one_pass.parts if added else 0,
+        sharing=one_pass.sharing,
+        extents=np.array(job.batch, np.int64)[order],
+        strides=np.array(buffers.strides, np.int64)[:, [*order, rank, rank + 1]].ravel(),
         code=np.array(code.for_each_task + code.for_each_tile, np.int64).ravel(),
         for_each_task=len(code.for_each_task),
     )
-    return body.times_common_factors(job.merged(found))
+    totals = {name: one_pass.total(sink, found[name]) for name, sink in added.items()}
+    return body.times_common_factors(job.merged(found) | totals)
 
 
 def _product(body: Body, read: Dot | Distance) -> Scalar:
@@ -113,6 +141,30 @@ def _steps(body: Body, sink: Sink) -> list[_Step]:
         return [_Step("best", (scalars.settled(weight), body.mask), [sink.name], [sink.k], 1)]
     assert isinstance(sink, Product)
     return [_Step("product", [masked(weight, 1)], [sink.name], (), 1)]
+
+
+def _adding(body: Body, sink: Sink, part_stride: int) -> list[_Step]:
+    """For a sink that adds to memory."""
+    assert isinstance(sink, Sum)
+    values, has_vectors = sink.terms[0].values, not (sink.terms[0].values or is_table(sink))
+    own = body.without_common_factors(sink) if has_vectors else body.weights_of_terms(sink)
+    weights = [body.scalars.settled(body.scalars.select(body.mask, weight, 0)) for weight in own]
+    if values:
+        held = -(-sink.width // _MOST_ROWS) * _MOST_ROWS
+        return [
+            _Step("add_to_columns", weights, (sink.name, values), [sink.width, part_stride], held)
+        ]
+    if has_vectors:
+        return [
+            _Step("add_to_element", [weight], [sink.name], [place, part_stride], 0)
+            for place, weight in enumerate(weights)
+        ]
+    return [
+        _Step(
+            "add_to_table", [weight, *body.weights(term.outputs[1])], [sink.name], [part_stride], 0
+        )
+        for term, weight in zip(sink.terms, weights, strict=True)
+    ]
 
 
 class _Assembler:
@@ -176,7 +228,7 @@ class _Assembler:
         arguments, tile = [self._held[x] for x in step.arguments], None
         if step.opcode == "softmax":
             arguments.append(tile := self._take(PAIR))
-        elif step.opcode == "weighted_sum":
+        elif step.opcode in ("weighted_sum", "add_to_columns"):
             if step.arguments[0].sides != PAIR:
                 tile = self._take(PAIR)
                 self.for_each_tile.append(_instruction("select", [tile, *arguments * 3], []))

@@ -111,7 +111,7 @@ class Instance:
         entry_bytes = 2 * words.floats.itemsize
         schedule = Schedule.of(job, loop, self._target.chip, column_bytes, self._k, entry_bytes)
         buffers = self._buffers(loop, schedule, entry_bytes)
-        strides = [*buffers.strides, *[[0] * (len(job.batch) + 2)] * len(self._counters)]
+        strides = buffers.strides
         with np.errstate(over="ignore"):
             numbers = np.array([x.value for x in self._formula.numbers] + [0, 0], words.floats)
         integers = [

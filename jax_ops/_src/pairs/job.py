@@ -1,4 +1,4 @@
-"""One launch of a kernel: a program with no sinks of columns, with its operands."""
+"""One launch of a kernel: a program with its operands. Only the CPU takes sinks of columns."""
 
 import math
 from collections.abc import Container, Sequence
@@ -6,13 +6,14 @@ from collections.abc import Container, Sequence
 import jax
 import numpy as np
 
+from jax_ops._src.core import native
 from jax_ops._src.core.checks import DType
 from jax_ops._src.core.signature import Arrays, Shape, Shaped
 from jax_ops._src.pairs import partials
 from jax_ops._src.pairs.builder import Operands
 from jax_ops._src.pairs.program import Dot, Program, Side, is_short, is_table
 
-_PARTIALS_BYTES = 64 << 20
+PARTIALS_BYTES = 64 << 20
 
 
 class Job(Operands):
@@ -38,7 +39,9 @@ class Job(Operands):
         self.summands = math.prod(self.batch[axis] for axis in self.summed)
         self.members = math.prod(self.batch) // self.summands
         """How many have results of their own."""
-        self._with_partials = [sink for sink in program.sinks if not is_table(sink)]
+        # The others add to buffers of their own kind.
+        sides = (Side.ROW, Side.PAIR) if native.runs_gpu_kernels(platform) else (Side.ROW,)
+        self._with_partials = [s for s in program.sinks if s.side in sides and not is_table(s)]
 
     @property
     def has_long_dots(self) -> bool:
@@ -60,7 +63,7 @@ class Job(Operands):
             for s in self._with_partials
             for width, dtype in s.results.values()
         )
-        most = max(_PARTIALS_BYTES // max(self.members * self.rows * row_bytes, 1), 1)
+        most = max(PARTIALS_BYTES // max(self.members * self.rows * row_bytes, 1), 1)
         return range(min(-(-self.columns // longest), most), most + 1)
 
     def result_types(self, splits: int, floats: DType, parts: int = 1) -> dict[str, Shaped]:

@@ -1,7 +1,7 @@
 """Serves one device's part of a program, by kernels where they can and in chunks otherwise.
 
-A kernel's sinks are all of rows. So those of columns take a second launch, with the sides
-exchanged, which needs no atomics and gives the same bits in every run.
+Sinks of columns take a second launch, with the sides exchanged, which needs no atomics and gives
+the same bits in every run. On the CPU they can often share the first; see one_pass.py.
 """
 
 import contextlib
@@ -20,6 +20,7 @@ from jax_ops._src.core import native
 from jax_ops._src.core.signature import Arrays, Shaped
 from jax_ops._src.pairs import chunks, cpu, folding, gpu, wide
 from jax_ops._src.pairs.job import Job
+from jax_ops._src.pairs.one_pass import OnePass
 from jax_ops._src.pairs.program import (
     Program,
     Side,
@@ -54,6 +55,10 @@ def run(
         with _or_in_chunks():
             found |= wide.run(of_rows, own, operands, wanted, platform, is_padded)
         sinks = [sink for sink in sinks if sink.name not in wanted]
+    if not on_gpu and sinks and _suits_one_pass(Job(program, operands, platform, is_padded)):
+        with _or_in_chunks():
+            found |= of_rows(program, operands, is_padded)
+        sinks = []
 
     of_side: dict[Side, list[Sink]] = {side: [] for side in Side}
     for sink in sinks:
@@ -76,6 +81,22 @@ def run(
     return found
 
 
+def _suits_one_pass(job: Job) -> bool:
+    sinks = job.program.sinks
+    sides = {None if is_table(sink) else sink.side for sink in sinks} - {Side.CONSTANT}
+    if (
+        sides <= {Side.ROW}
+        or sides == {Side.COLUMN}
+        or not math.prod((job.members, job.rows, job.columns))
+    ):
+        return False
+    # It would hold the rows' results for each member, where folding sums them.
+    of_rows = (sink for sink in sinks if sink.side is Side.ROW)
+    sums_rows = any(job.batch[axis] > 1 for sink in of_rows for axis in sink.summed)
+    others = job.program.keeping(s for s in sinks if s.side is not Side.CONSTANT or is_table(s))
+    return not sums_rows and OnePass(Job(others, job.operands, job.platform, job.is_padded)).suits
+
+
 @contextlib.contextmanager
 def _or_in_chunks() -> Iterator[None]:
     try:
@@ -89,7 +110,7 @@ def _of_rows(platform: str, program: Program, operands: Arrays, is_padded: bool)
     pieces = {sink.name: _with_one_accumulator(sink, operands, platform) for sink in program.sinks}
     simple = program.keeping(piece for own in pieces.values() for piece in own)
     launch = functools.partial(_launch, platform, is_padded)
-    if not is_padded and all(sink.side is Side.ROW for sink in simple.sinks):
+    if not is_padded and all(sink.side is Side.ROW and not is_table(sink) for sink in simple.sinks):
         launch = functools.partial(folding.folded, launch, on_gpu)
     found = launch(simple, operands)
     for sink in program.sinks:
@@ -119,12 +140,9 @@ def _with_one_accumulator(sink: Sink, operands: Arrays, platform: str) -> Sequen
 
 def _launch(platform: str, is_padded: bool, program: Program, operands: Arrays) -> Arrays:
     job, on_gpu = Job(program, operands, platform, is_padded), native.runs_gpu_kernels(platform)
-    # Without a kernel, a table's sum must sort the pairs.
-    if (
-        avoids_small_kernels
-        and not _fills_tiles(job, on_gpu)
-        and not any(map(is_table, program.sinks))
-    ):
+    # Without a kernel, a GPU must sort the pairs to sum them into a table.
+    needs_kernel = on_gpu and any(map(is_table, program.sinks))
+    if avoids_small_kernels and not needs_kernel and not _fills_tiles(job, on_gpu):
         raise Unsupported("it has too few pairs for a kernel to win")
     parts = gpu.run(job) if on_gpu else cpu.run(job)
     found: Arrays = {}
@@ -151,7 +169,8 @@ def _fills_tiles(job: Job, on_gpu: bool) -> bool:
         ):
             return True  # Or writing the rows' results is, which XLA would first hold in float32.
         return job.rows >= 16 and job.columns >= 16 and pairs >= 1 << 22 + has_products
-    return job.rows >= 16 and job.columns >= 4 and pairs >= 1 << 12
+    rows, columns = (24, 16) if job.has_long_dots else (16, 4)
+    return job.rows >= rows and job.columns >= columns and pairs >= 1 << 12
 
 
 def _in_own_type(sink: Sink, found: Arrays) -> Arrays:
