@@ -131,7 +131,7 @@ def test_a_long_sum_into_one_entry_keeps_its_digits():
 
     def total(table, vectors):
         def fn(row, column):
-            return table[(row[1] + column[1]) % 2] + row[0] @ column[0]
+            return table[(row[1] + column[1]) % 2] * (1 + row[0] @ column[0])
 
         return (
             jax_ops.pairwise(fn, (vectors[:64], kinds[:64]), (vectors, kinds)).reduce("sum", None)
