@@ -6,6 +6,9 @@ from collections import defaultdict
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # The workers have a core each already.
 os.environ.setdefault("XLA_FLAGS", "--xla_cpu_parallel_codegen_split_count=1")
+# The hub's client raises OverflowError for a timeout past 24 days, as a mirror may ask for.
+if int(os.environ.get("HF_HUB_ETAG_TIMEOUT", 0)) > 86400:
+    os.environ["HF_HUB_ETAG_TIMEOUT"] = "86400"
 
 import _jax_ops
 import hypothesis

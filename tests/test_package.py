@@ -58,7 +58,8 @@ def test_docstring_examples(name):
 
 @pytest.mark.parametrize("page", ["README.md", "docs/pairwise.md", "docs/attention.md"])
 def test_the_example_runs(page):
-    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    example = "".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL))
+    assert example
     result = python(example)
     assert result.returncode == 0, result.stderr
 

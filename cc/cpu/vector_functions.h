@@ -4,6 +4,7 @@
 
 #include <math.h>
 
+#include "core/unary.h"
 #include "cpu/vector_math.h"
 
 namespace jax_ops::cpu::JAX_OPS_ISA {
@@ -51,6 +52,8 @@ struct VectorFunctions : VectorMath<Acc> {
   JAX_OPS_INLINE static Value cos(Value x) {
     return is_reducible(x) ? sine(x, 1) : by_lane(x, [](Acc x) { return ::cos(x); });
   }
+
+  JAX_OPS_INLINE static Value rough_tanh(Value x) { return Tanh<VectorFunctions>{}(x); }
 
   JAX_OPS_INLINE static Value erf(Value x) {
     if constexpr (kIsDouble) return by_lane(x, [](Acc x) { return ::erf(x); });

@@ -102,6 +102,7 @@ constexpr int kMatrixColumns = 16;
 
 inline float max_or_nan(float a, float b) { return a > b || a != a ? a : b; }
 inline float fast_exp2(float x) { return exp2f(x); }
+inline float fast_tanh(float x) { return tanhf(x); }
 inline float fast_reciprocal(float x) { return 1 / x; }
 
 // A copy lands as late as it may, and spoils its destination until then.

@@ -49,6 +49,17 @@ def heads(x, y):
     return jax_ops.dot_product_attention(query, key, key[::-1], is_causal=True)
 
 
+def biased(x, y):
+    """Grouped heads against a cache, with a shared bias and a table, which are made from `y`."""
+    query, key = x.reshape(16, 256, 4, -1), y.reshape(16, 256, 4, -1)[:, :, :2]
+    bias, table = y[:1024].reshape(256, 256), y[0].astype(jnp.float32)
+    return jax_ops.dot_product_attention(
+        *(query, key, key[::-1], bias),
+        key_value_seq_lengths=jnp.arange(16),
+        score_fn=lambda z, _, i, j: z + table[(i - j) & 63],
+    )
+
+
 def tangent(x, y):
     """Its kernel has two products of one shape, which the compiler puts in the same registers."""
 
@@ -80,12 +91,14 @@ def forces(x, y):
 
 
 PROGRAMS = [
-    (heads, 64, "bfloat16"),
+    *((heads, 128, "bfloat16"), (heads, 64, "float32")),
     *((gaussian, 3, "float32"), (gaussian, 16, "float32"), (gaussian, 2, "float64")),
     *((softmin, 3, "float32"), (softmin, 64, "float32"), (forces, 3, "float32")),
-    *((attention, 128, "bfloat16"), (attention, 64, "float32"), (attention, 40, "float16")),
-    *((search, 3, "float32"), (search, 100, "float32"), (siglip, 256, "bfloat16")),
+    *((attention, 64, "bfloat16"), (attention, 128, "float32"), (attention, 40, "float16")),
+    *((search, 3, "float32"), (search, 100, "float32"), (siglip, 264, "bfloat16")),
 ]
+ON_HOPPER = [(tangent, 37, "float32"), (biased, 64, "bfloat16")]
+"""Elsewhere these spill up to 100 bytes, since the portable loop has no narrower tile."""
 
 
 class Timed:
@@ -136,5 +149,5 @@ def check(chip, function, width, dtype):
 if __name__ == "__main__":
     jax.config.update("jax_enable_x64", True)
     passed = [check(chip, *program) for chip in sys.argv[1:] for program in PROGRAMS]
-    passed += [check("sm_90a", tangent, 37, "float32")] if "sm_90a" in sys.argv else []
+    passed += [check("sm_90a", *program) for program in ON_HOPPER if "sm_90a" in sys.argv]
     sys.exit(not (passed and all(passed)))

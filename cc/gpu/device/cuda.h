@@ -26,7 +26,6 @@ JAX_OPS_DEVICE float fast_reciprocal(float x) {
   return x;
 }
 
-#define JAX_OPS_HAS_FAST_TANH
 JAX_OPS_DEVICE float fast_tanh(float x) {
   asm("tanh.approx.f32 %0, %0;" : "+f"(x));
   return x;

@@ -23,6 +23,7 @@ constexpr int kMatrixColumns = 16;
 
 JAX_OPS_DEVICE float max_or_nan(float a, float b) { return a > b || a != a ? a : b; }
 JAX_OPS_DEVICE float fast_exp2(float x) { return exp2f(x); }
+JAX_OPS_DEVICE float fast_tanh(float x) { return tanhf(x); }
 JAX_OPS_DEVICE float fast_reciprocal(float x) { return 1 / x; }
 
 // Kernels name the rest only in branches that are dropped.

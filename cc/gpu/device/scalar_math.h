@@ -60,6 +60,9 @@ struct ScalarMath {
   JAX_OPS_DEVICE static Acc erf(Acc x) { return ::erf(x); }
   JAX_OPS_DEVICE static Acc erfc(Acc x) { return ::erfc(x); }
 
+  // For what a product has already rounded to 11 bits, and so never in double precision.
+  JAX_OPS_DEVICE static Acc rough_tanh(Acc x) { return vendor::fast_tanh(x); }
+
   JAX_OPS_DEVICE static Acc exp2(Acc x) {
     if constexpr (sizeof(Acc) == 8) {
       return ::exp2(x);

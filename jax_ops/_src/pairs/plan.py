@@ -142,6 +142,9 @@ class Demand:
             tile = max(tile, 2 * rounded + 32)
         of_row = len(self.formula.of_row)
         of_row += sum(kept_for_row(s, shape.columns) for s in self.sinks if s not in long)
+        # The compiler starts all of a tile's loads at once, each from its own address.
+        loads = sum(x.operation in ("read", "look_up") for x in self.formula.of_pair)
+        tile += 2 * shape.columns * loads
         staged = self.formula.column_bytes * shape.columns // 20
         return tile + sum(-(-sink.width // 16) * 8 for sink in long) + 2 * of_row + staged + 16
 
@@ -254,7 +257,7 @@ def _shapes(demand: Demand) -> list[Shape]:
         found.sort(key=lambda shape: _WITH_TWO_PRODUCTS[shape] * demand.overhead(shape))
     else:
         found = [*filter(suits_one_product, _WITH_ONE_PRODUCT)]
-    found = [shape for shape in found if shape.columns * demand.instructions <= _LONGEST_LOOP]
+    found = [s for s in found if max(s.columns, 16) * demand.instructions <= _LONGEST_LOOP]
     found = [*dict.fromkeys([*found, *_ROOMIEST])]
     # Values in TF32 come in squares of 64 columns. And repeating two dot products in a second
     # launch costs less than the narrowest tile.

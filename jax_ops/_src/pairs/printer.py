@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from jax_ops._src.core.signature import Shaped
-from jax_ops._src.pairs.graph import COLUMN, PAIR
+from jax_ops._src.pairs.graph import COLUMN, PAIR, ROW
 from jax_ops._src.pairs.scalars import Kind, Scalar, Words, needed_for
 
 HALVES = {"float16": "Float16", "bfloat16": "BFloat16"}
@@ -207,7 +207,10 @@ extern "C" JAX_OPS_ENTRY(Loop::kThreads, Loop::kBlocks, Formula::Arguments) {{
             case "read" | "look_up":
                 name, place = x.detail[0], (arguments or x.detail)[-1]
                 half = HALVES.get(self.reads[name].name)
-                vector = f"work.template at<{half or _TYPES[x.kind]}>({buffers[name]}, i, j)"
+                # An operand's strides for the sides that it lacks are 0, but only at run time.
+                sides = x.detail[1] if arguments else x.sides
+                pair = f"{'i' if sides & ROW else 0}, {'j' if sides & COLUMN else 0}"
+                vector = f"work.template at<{half or _TYPES[x.kind]}>({buffers[name]}, {pair})"
                 return f"widen<Acc>({vector}[{place}])" if half else f"{vector}[{place}]"
             case "dot":
                 return f"dot({x.detail})"

@@ -97,7 +97,7 @@ class Scalars:
         return self.leaf("number", np.asarray(value).astype(kind.value)[()], kind, 0)
 
     def look_up(self, operand: str, sides: int, place: Scalar, kind: Kind) -> Scalar:
-        return self._make("look_up", kind, (place,), (operand,), sides)
+        return self._make("look_up", kind, (place,), (operand, sides), sides)
 
     def apply(self, name: str, first: Scalar, *others: Any) -> Scalar:
         """An operation of the table, for `first`'s kind. The others may be Python's numbers."""

@@ -22,7 +22,7 @@
   X(sqrt, 1, Math::sqrt(a)) X(rsqrt, 1, Math::inverse_sqrt(a)) X(cbrt, 1, JAX_OPS_BY_LANE(cbrt)) \
   X(exp, 1, Math::full_exp(a)) X(exp2, 1, Math::exp2(a)) X(expm1, 1, Math::expm1(a)) \
   X(log, 1, Math::log(a)) X(log1p, 1, Math::log1p(a)) X(pow, 2, JAX_OPS_BY_LANES(pow)) \
-  X(logistic, 1, Sigmoid<Math>{}(a)) X(tanh, 1, Tanh<Math>{}(a)) X(rough_tanh, 1, fastest_tanh<Math>(a)) \
+  X(logistic, 1, Sigmoid<Math>{}(a)) X(tanh, 1, Tanh<Math>{}(a)) X(rough_tanh, 1, Math::rough_tanh(a)) \
   X(erf, 1, Math::erf(a)) X(erfc, 1, Math::erfc(a)) X(lgamma, 1, JAX_OPS_BY_LANE(lgamma)) \
   X(sin, 1, Math::sin(a)) X(cos, 1, Math::cos(a)) X(tan, 1, JAX_OPS_BY_LANE(tan)) \
   X(asin, 1, JAX_OPS_BY_LANE(asin)) X(acos, 1, JAX_OPS_BY_LANE(acos)) \
@@ -74,15 +74,6 @@ struct Arithmetic : Floats {
     return a >= kLimit ? ~lowest : a <= -kLimit ? lowest : near;
   }
 };
-
-// A tanh for what a product has already rounded to 11 bits.
-template <class Math, class V>
-JAX_OPS_SHARED V fastest_tanh(V a) {
-#ifdef JAX_OPS_HAS_FAST_TANH
-  if constexpr (sizeof(V) == 4) return gpu::vendor::fast_tanh(a);
-#endif
-  return Tanh<Math>{}(a);
-}
 
 template <class V>
 JAX_OPS_SHARED V divisor(V b) {
