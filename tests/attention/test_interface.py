@@ -77,12 +77,12 @@ def test_an_integer_bias_and_a_list_of_ids():
 @pytest.mark.parametrize("in_kernel", [True, False])
 def test_a_shared_cache_is_not_expanded_for_each_length(in_kernel, monkeypatch):
     monkeypatch.setattr(launch, "avoids_small_kernels", not in_kernel)
-    query, key, _ = problem(1, 2048, size=64, batch=32)
+    query, key, _ = problem(1, 2048, size=64, batch=128)  # cuBLAS may add 32 MiB of workspace.
 
     def decode(query, cache, lengths):
         return jax_ops.dot_product_attention(query, cache, cache, key_value_seq_lengths=lengths)
 
-    compiled = jax.jit(decode).lower(query, key[:1], np.arange(32)).compile()
+    compiled = jax.jit(decode).lower(query, key[:1], np.arange(128)).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < key.nbytes // 2
 
 
