@@ -37,7 +37,7 @@ _LARGEST_K = 256
 
 
 def takes(program: Program, sink: Sink, like: Shaped) -> bool:
-    """Of a table or a sink over pairs, which only a GPU has kernels for."""
+    """Whether a GPU has a kernel that wins for this table or sink over pairs."""
     if sink.dtype != np.float32 or not isinstance(sink, Sum):
         return False
     if is_table(sink):

@@ -176,11 +176,11 @@ def _fills_tiles(job: Job, on_gpu: bool) -> bool:
 def _in_own_type(sink: Sink, found: Arrays) -> Arrays:
     """A kernel works in float64 if anything in the formula needs 64 bits."""
     if isinstance(sink, Softmax) and found[sink.maximum].dtype != sink.dtype:
-        limits, wide = jnp.finfo(sink.dtype), found[sink.maximum]
+        limits, double = jnp.finfo(sink.dtype), found[sink.maximum]
         maximum = jax.lax.reduce_precision(
-            wide.clip(limits.min, limits.max), limits.nexp, limits.nmant
+            double.clip(limits.min, limits.max), limits.nexp, limits.nmant
         )
-        found = {name: array * jnp.exp(wide - maximum) for name, array in found.items()}
+        found = {name: array * jnp.exp(double - maximum) for name, array in found.items()}
         found[sink.maximum] = maximum
     return {
         name: found[name].astype(dtype) if found[name].dtype.itemsize == 8 else found[name]
